@@ -53,6 +53,32 @@ pub fn copy_tree(from: &Path, to: &Path, owner: Option<(u32, u32)>, limit: u64) 
     Ok(())
 }
 
+/// Copies the first `size` bytes of a file into an empty one, and keeps its holes. `charge` is told the length of each run
+/// of data before that is written, and can refuse it.
+pub fn copy_content(
+    mut from: &File,
+    size: u64,
+    mut to: &File,
+    mut charge: impl FnMut(u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut end = 0;
+    while end < size {
+        let start = match rustix::fs::seek(from, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => break,
+            start => start?.min(size),
+        };
+        end = rustix::fs::seek(from, SeekFrom::Hole(start))
+            .unwrap_or(size)
+            .max(start + 1)
+            .min(size);
+        charge(end - start)?;
+        from.seek(io::SeekFrom::Start(start))?;
+        to.seek(io::SeekFrom::Start(start))?;
+        io::copy(&mut from.take(end - start), &mut to)?;
+    }
+    to.set_len(size)
+}
+
 struct Copier<'a> {
     top: &'a Path,
     owner: Option<(u32, u32)>,
@@ -111,32 +137,16 @@ impl Copier<'_> {
             return Ok(false);
         } else {
             let source = Readable::open(pinned, metadata, 0o400)?;
-            self.copy_content(&source.file, metadata.len(), File::create_new(to)?)?;
+            let copy = File::create_new(to)?;
+            copy_content(&source.file, metadata.len(), &copy, |bytes| {
+                self.charge(bytes)
+            })?;
             if metadata.nlink() > 1 {
                 self.hard_links
                     .insert((metadata.dev(), metadata.ino()), to.to_owned());
             }
         }
         Ok(true)
-    }
-
-    fn copy_content(&mut self, mut from: &File, size: u64, mut to: File) -> io::Result<()> {
-        let mut end = 0;
-        while end < size {
-            let start = match rustix::fs::seek(from, SeekFrom::Data(end)) {
-                Err(Errno::NXIO) => break,
-                start => start?.min(size),
-            };
-            end = rustix::fs::seek(from, SeekFrom::Hole(start))
-                .unwrap_or(size)
-                .max(start + 1)
-                .min(size);
-            self.charge(end - start)?;
-            from.seek(io::SeekFrom::Start(start))?;
-            to.seek(io::SeekFrom::Start(start))?;
-            io::copy(&mut from.take(end - start), &mut to)?;
-        }
-        to.set_len(size)
     }
 
     fn copy_metadata(&mut self, copy: &Path, metadata: &Metadata) -> io::Result<()> {

@@ -14,15 +14,16 @@ mod unpack;
 
 use std::{io, path::Path};
 
-pub use copy::copy_tree;
+pub use copy::{copy_content, copy_tree};
 pub use merge::SplitLinks;
 pub use pack::{Packer, item_name};
-pub use remove::remove_tree;
+pub use remove::{list_names, remove_tree};
 pub use unpack::Staged;
 
 /// The bytes that each entry counts toward a limit, in addition to its content.
 const ENTRY_COST: u64 = 4096;
-const MAX_DEPTH: usize = 256;
+/// How deeply directories may be nested.
+pub const MAX_DEPTH: usize = 256;
 
 /// Adds the path that an error is about.
 fn with_path(path: &Path, error: impl Into<io::Error>) -> io::Error {

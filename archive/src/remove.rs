@@ -52,7 +52,8 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     std::fs::remove_dir(path)
 }
 
-pub(crate) fn list_names(directory: impl AsFd) -> io::Result<Vec<CString>> {
+/// The names in an open directory, without `.` and `..`.
+pub fn list_names(directory: impl AsFd) -> io::Result<Vec<CString>> {
     let mut entries = Vec::new();
     for entry in Dir::read_from(directory)? {
         let entry = entry?;

@@ -9,6 +9,7 @@ pub mod address;
 pub mod clock;
 mod failure;
 pub mod host_files;
+pub mod layers;
 pub mod lfs;
 pub mod packets;
 pub mod pipe;

@@ -12,7 +12,9 @@ mod cell;
 mod desktop;
 mod files;
 mod guard;
+mod intercept;
 mod jail;
+mod layers;
 mod listen;
 mod lsp;
 mod memory;
@@ -21,6 +23,7 @@ mod options;
 mod pod;
 mod process;
 mod relay;
+mod renames;
 mod repo;
 mod search;
 mod seccomp;
@@ -31,6 +34,7 @@ mod users;
 
 use std::{env, process::ExitCode};
 
+use jail::Step;
 use options::Options;
 
 fn main() -> ExitCode {
@@ -45,6 +49,8 @@ fn main() -> ExitCode {
         ["cell"] => cell::run(),
         ["desktop"] => return desktop::main(),
         ["jail"] => jail::start(),
+        ["layer"] => layers::run(),
+        ["user-namespace"] => jail::users::hold_namespace().step("create a user namespace"),
         ["protect"] => jail::protect(None),
         ["protect", plan_file] => jail::protect(Some(plan_file)),
         ["pod", rest @ ..] => pod::run(rest),

@@ -22,6 +22,8 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --shell SHELL         The shell that runs scripts [default: bash, else sh]
   --keep-home           Leaves HOME as it is
   --shared-workspace    Drops root permanently, and forbids creating setuid files
+  --emulate-root        Stays the only user, and makes changes of user and owner appear to succeed
+  --broker-renames      Renames the directories that an overlay refuses to rename
   --exit-on-disconnect  Exits when the controller disconnects
 ";
 
@@ -38,6 +40,8 @@ pub(crate) struct Options {
     pub shell: Option<String>,
     pub keep_home: bool,
     pub shared_workspace: bool,
+    pub emulate_root: bool,
+    pub broker_renames: bool,
     pub exit_on_disconnect: bool,
 }
 
@@ -74,6 +78,8 @@ impl Options {
                 "--shell" => options.shell = Some(value()?.into()),
                 "--keep-home" => options.keep_home = true,
                 "--shared-workspace" => options.shared_workspace = true,
+                "--emulate-root" => options.emulate_root = true,
+                "--broker-renames" => options.broker_renames = true,
                 "--exit-on-disconnect" => options.exit_on_disconnect = true,
                 _ => return Err(usage_error(format!("unknown argument {flag:?}"))),
             }

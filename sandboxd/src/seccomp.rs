@@ -140,17 +140,65 @@ fn equals(argument: u8, value: u64) -> Result<SeccompRule, BackendError> {
     )?])
 }
 
+/// Installs the filter of a sandbox whose root is its only user. Package managers fail unless these calls succeed.
+pub(crate) fn emulate_root() -> Result<()> {
+    let rules = emulation_rules().map_err(install_error)?;
+    let program = compile(rules, 0).map_err(install_error)?;
+    seccompiler::apply_filter(&program).map_err(install_error)
+}
+
+fn emulation_rules() -> Result<Rules, BackendError> {
+    let always = [
+        libc::SYS_capset,
+        libc::SYS_fchown,
+        libc::SYS_fchownat,
+        libc::SYS_setgid,
+        libc::SYS_setgroups,
+        libc::SYS_setregid,
+        libc::SYS_setresgid,
+        libc::SYS_setresuid,
+        libc::SYS_setreuid,
+        libc::SYS_setuid,
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_chown,
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_lchown,
+    ];
+    let mut rules: Rules = always.iter().map(|call| (*call, Vec::new())).collect();
+    // The call, and the index of its mode argument.
+    let node_calls = [
+        (libc::SYS_mknodat, 2),
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_mknod, 1),
+    ];
+    for (call, mode_index) in node_calls {
+        let mut devices = Vec::new();
+        for kind in [libc::S_IFCHR, libc::S_IFBLK] {
+            let is_kind = SeccompCondition::new(
+                mode_index,
+                SeccompCmpArgLen::Dword,
+                SeccompCmpOp::MaskedEq(libc::S_IFMT.into()),
+                kind.into(),
+            )?;
+            devices.push(SeccompRule::new(vec![is_kind])?);
+        }
+        rules.insert(call, devices);
+    }
+    Ok(rules)
+}
+
 /// Refuses what `rules` match with EPERM, and the `unavailable` calls with ENOSYS.
 fn install(rules: Rules, unavailable: &[c_long]) -> Result<()> {
-    let program = compile(rules).map_err(install_error)?;
+    let program = compile(rules, libc::EPERM).map_err(install_error)?;
     seccompiler::apply_filter(&[enosys_prologue(unavailable), program].concat())
         .map_err(install_error)
 }
 
-fn compile(rules: Rules) -> Result<BpfProgram, BackendError> {
-    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+/// The calls that `rules` match are not made, and end with `errno`. Zero reports success.
+fn compile(rules: Rules, errno: i32) -> Result<BpfProgram, BackendError> {
+    let skip = SeccompAction::Errno(errno as u32);
     let architecture = std::env::consts::ARCH.try_into()?;
-    SeccompFilter::new(rules, SeccompAction::Allow, refuse, architecture)?.try_into()
+    SeccompFilter::new(rules, SeccompAction::Allow, skip, architecture)?.try_into()
 }
 
 fn install_error(error: impl Into<seccompiler::Error>) -> Failure {

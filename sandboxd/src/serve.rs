@@ -38,8 +38,10 @@ use crate::{
     lsp::Languages,
     options::Options,
     process::{self, Processes},
+    renames,
     repo::Repos,
     search::Search,
+    seccomp,
     setup::DaemonContext,
     tunnel::Tunnels,
 };
@@ -69,6 +71,18 @@ pub(crate) fn run(options: Options) -> Result<()> {
             Ok(started) => guard = Some(started),
             Err(failure) => context = Err(failure),
         }
+    }
+    if options.broker_renames {
+        let has_other_users = context.as_ref().is_ok_and(|context| context.privileged);
+        if let Err(failure) = renames::start(has_other_users) {
+            context = Err(failure);
+        }
+    }
+    // This filter would also fake the call that drops the broker's capabilities, so it comes last.
+    if options.emulate_root
+        && let Err(failure) = seccomp::emulate_root()
+    {
+        context = Err(failure);
     }
     blocking::start();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -172,6 +186,17 @@ fn routes(context: Result<Arc<DaemonContext>>, guard: Option<Arc<Guard>>) -> Rou
         .prepare()
 }
 
+/// Whether the sandbox has POSIX shared memory or System V IPC objects, which outlive their processes.
+fn has_shared_memory() -> bool {
+    let has_files = fs::read_dir("/dev/shm").is_ok_and(|mut entries| entries.next().is_some());
+    // Each table has a line of headings.
+    let has_objects = |kind: &&str| {
+        let table = fs::read_to_string(format!("/proc/sysvipc/{kind}")).unwrap_or_default();
+        table.lines().count() > 1
+    };
+    has_files || ["msg", "sem", "shm"].iter().any(has_objects)
+}
+
 /// The calls about the daemon itself. They are served even if setup failed, so that the controller can report why.
 struct DaemonControl {
     context: Result<Arc<DaemonContext>>,
@@ -218,11 +243,13 @@ impl DaemonService for DaemonControl {
         &self,
         request: Request<FreezeRequest>,
     ) -> Result<Response<FreezeResponse>, Status> {
-        if request.get_ref().frozen {
-            process::freeze(request.get_ref().brief).await
-        } else {
-            process::thaw()
+        if !request.get_ref().frozen {
+            process::thaw();
+            return Ok(Response::new(FreezeResponse::default()));
         }
-        Ok(Response::new(FreezeResponse {}))
+        process::freeze(request.get_ref().brief).await;
+        renames::wait_until_settled().await;
+        let idle = process::is_idle() && !has_shared_memory();
+        Ok(Response::new(FreezeResponse { idle }))
     }
 }

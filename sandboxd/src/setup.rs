@@ -61,8 +61,10 @@ impl DaemonContext {
             if !options.keep_home {
                 env.insert("HOME".into(), choose_home(&user).into());
             }
-            switch_user(&user, options.shared_workspace)
-                .map_err(|error| Failure::io("become the user", error))?;
+            if !options.emulate_root {
+                switch_user(&user, options.shared_workspace)
+                    .map_err(|error| Failure::io("become the user", error))?;
+            }
             if options.shared_workspace {
                 seccomp::forbid_setuid_files()?;
             }
@@ -81,7 +83,7 @@ impl DaemonContext {
         };
         Ok(Self {
             setup_error,
-            privileged: Uid::effective().is_root(),
+            privileged: Uid::effective().is_root() && !options.emulate_root,
             workspace: resolve(&options.workspace)?,
             workdir: resolved_workdir.unwrap_or(workdir),
             shell: shell.unwrap_or_default(),
@@ -131,7 +133,7 @@ fn ensure_owned_dir(directory: &Path, user: &User) -> io::Result<()> {
 }
 
 /// Replaces the image's own directory at `alias`, as a mount there would have hidden it.
-fn link_to_workspace(alias: &Path, workspace: &Path) -> io::Result<()> {
+pub(crate) fn link_to_workspace(alias: &Path, workspace: &Path) -> io::Result<()> {
     let Some(parent) = alias.parent() else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
@@ -153,7 +155,9 @@ fn link_to_workspace(alias: &Path, workspace: &Path) -> io::Result<()> {
 /// Creates a world-writable `/tmp` if the image has none. On failure, commands that need it report the error.
 fn ensure_tmp() {
     let _ = fs::create_dir("/tmp");
-    if fs::read_dir("/tmp").is_ok_and(|mut entries| entries.next().is_none()) {
+    // A needless `chmod` would copy the directory into an overlay's upper layer.
+    let is_shared = fs::metadata("/tmp").is_ok_and(|metadata| metadata.mode() & 0o7777 == 0o1777);
+    if !is_shared && fs::read_dir("/tmp").is_ok_and(|mut entries| entries.next().is_none()) {
         let _ = rustix::fs::chmod("/tmp", Mode::from_raw_mode(0o1777));
     }
 }

@@ -5344,7 +5344,7 @@ pub struct CreateRequest {
     /// The container image.
     #[prost(string, optional, tag = "4")]
     pub image: ::core::option::Option<::prost::alloc::string::String>,
-    /// Whether to pull the image even if the engine already has it.
+    /// Whether to pull the image even if it is already present.
     #[prost(bool, tag = "5")]
     pub pull: bool,
     /// The permission mode.
@@ -5626,6 +5626,10 @@ pub struct Sandbox {
     /// Set if the workspace can be lost before the sandbox is removed.
     #[prost(message, optional, tag = "35")]
     pub storage_warning: ::core::option::Option<StorageWarning>,
+    /// For a `local` sandbox with an image, where its users come from: `reserved` (a range of host IDs, when the
+    /// controller is root), `subuid` (the subordinate IDs of the controller's user) or `emulated` (root is the only user).
+    #[prost(string, optional, tag = "36")]
+    pub user_mode: ::core::option::Option<::prost::alloc::string::String>,
 }
 /// A backend's warning that a workspace is not stored durably.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

@@ -3315,7 +3315,11 @@ pub struct FreezeRequest {
 }
 /// Confirms that commands were suspended or resumed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct FreezeResponse {}
+pub struct FreezeResponse {
+    /// Whether a restart of the sandbox would lose nothing: it has no process, no unread output and no shared memory.
+    #[prost(bool, tag = "1")]
+    pub idle: bool,
+}
 /// Generated client implementations.
 pub mod daemon_service_client {
     #![allow(
@@ -4264,6 +4268,63 @@ pub struct Jail {
     /// The size of `/dev/shm` in bytes. If absent, the kernel's default applies.
     #[prost(uint64, optional, tag = "10")]
     pub shared_memory: ::core::option::Option<u64>,
+    /// The layers that hold the sandbox's files. Absent if those are in plain directories.
+    #[prost(message, optional, tag = "11")]
+    pub overlay: ::core::option::Option<Overlay>,
+    /// Set for a sandbox that runs an image. `overlay` is then the root, and `inside` is the root user.
+    #[prost(message, optional, tag = "12")]
+    pub image: ::core::option::Option<ImageRoot>,
+    /// Whether the daemon starts with the capabilities that its option `--broker-renames` needs.
+    #[prost(bool, tag = "13")]
+    pub brokers_renames: bool,
+}
+/// How a jail runs an image.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ImageRoot {
+    /// The image's users and groups.
+    #[prost(message, optional, tag = "1")]
+    pub users: ::core::option::Option<UserMapping>,
+    /// Whether the root is read-only, except for the nodes that are `writable`.
+    #[prost(bool, tag = "2")]
+    pub read_only: bool,
+    /// The Linux capabilities of commands that run as root, as a bit mask.
+    #[prost(uint64, tag = "3")]
+    pub capabilities: u64,
+}
+/// The host IDs behind the users and groups of a user namespace.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct UserMapping {
+    /// The IDs of user 0 and group 0.
+    #[prost(message, optional, tag = "1")]
+    pub root: ::core::option::Option<Ids>,
+    /// The IDs of user 1 and group 1. The higher ones follow them.
+    #[prost(message, optional, tag = "2")]
+    pub first_other: ::core::option::Option<Ids>,
+    /// How many users, and how many groups, there are besides root.
+    #[prost(uint32, tag = "3")]
+    pub others: u32,
+    /// The path of a user namespace to enter first. If set, the IDs above are those of that namespace.
+    #[prost(string, optional, tag = "4")]
+    pub namespace: ::core::option::Option<::prost::alloc::string::String>,
+}
+/// A stack of layers that is mounted as one file system.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Overlay {
+    /// The host directory that holds the layers. The fields below name its subdirectories.
+    #[prost(string, tag = "1")]
+    pub store: ::prost::alloc::string::String,
+    /// The read-only layers, from the bottom up.
+    #[prost(string, repeated, tag = "2")]
+    pub lower: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The layer that takes all changes.
+    #[prost(string, tag = "3")]
+    pub upper: ::prost::alloc::string::String,
+    /// The host owner of the layers' files, if it is not the sandbox's host user. The layers are then ID-mapped.
+    #[prost(message, optional, tag = "4")]
+    pub mapped_owner: ::core::option::Option<Ids>,
+    /// Whether the changes may be lost in a power cut even after `fsync`.
+    #[prost(bool, tag = "5")]
+    pub volatile: bool,
 }
 /// A user ID and a group ID.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -4282,7 +4343,7 @@ pub struct Node {
     #[prost(string, tag = "1")]
     pub path: ::prost::alloc::string::String,
     /// What to create at the path.
-    #[prost(oneof = "node::Kind", tags = "2, 3, 4, 5")]
+    #[prost(oneof = "node::Kind", tags = "2, 3, 4, 5, 6, 7")]
     pub kind: ::core::option::Option<node::Kind>,
 }
 /// Nested message and enum types in `Node`.
@@ -4302,6 +4363,12 @@ pub mod node {
         /// An empty directory that hides part of an earlier bind mount.
         #[prost(bool, tag = "5")]
         Cover(bool),
+        /// A bind mount of this top-level directory of the jail's overlay.
+        #[prost(string, tag = "6")]
+        OverlayDirectory(::prost::alloc::string::String),
+        /// A directory of an image that stays writable when the rest is read-only.
+        #[prost(bool, tag = "7")]
+        Writable(bool),
     }
 }
 /// A bind mount of a host file or directory.
@@ -4939,6 +5006,87 @@ pub mod language_service_server {
     impl<T> tonic::server::NamedService for LanguageServiceServer<T> {
         const NAME: &'static str = SERVICE_NAME;
     }
+}
+/// Work on the host's layers. `sandboxd layer` reads this message from standard input, after its length as four
+/// little-endian bytes. It does the work as root of a user namespace, and prints a `LayerReport`.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct LayerJob {
+    /// The host directory that holds the layers.
+    #[prost(string, tag = "1")]
+    pub store: ::prost::alloc::string::String,
+    /// The owners of the layers' files.
+    #[prost(message, optional, tag = "2")]
+    pub users: ::core::option::Option<UserMapping>,
+    /// What to do.
+    #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7")]
+    pub work: ::core::option::Option<layer_job::Work>,
+}
+/// Nested message and enum types in `LayerJob`.
+pub mod layer_job {
+    /// What to do.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Work {
+        /// Copies layers into one.
+        #[prost(message, tag = "3")]
+        Copy(super::CopyLayers),
+        /// Measures the layer with this name.
+        #[prost(string, tag = "4")]
+        Measure(::prost::alloc::string::String),
+        /// Deletes the layer with this name.
+        #[prost(string, tag = "5")]
+        Remove(::prost::alloc::string::String),
+        /// Fails unless this overlay can be mounted and changed. Its layers must be empty.
+        #[prost(message, tag = "6")]
+        Probe(super::Overlay),
+        /// Moves a directory into a layer.
+        #[prost(message, tag = "7")]
+        Graft(super::Graft),
+    }
+}
+/// A request to copy layers into one that has the same effect.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct CopyLayers {
+    /// The layers to copy, from the bottom up.
+    #[prost(string, repeated, tag = "1")]
+    pub sources: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The empty layer to fill.
+    #[prost(string, tag = "2")]
+    pub target: ::prost::alloc::string::String,
+    /// Whether no layer lies below the sources, so that their whiteouts hide nothing.
+    #[prost(bool, tag = "3")]
+    pub bottom: bool,
+    /// Whether the one source will change again. The target then records what a later copy needs to find those changes.
+    #[prost(bool, tag = "4")]
+    pub live: bool,
+    /// With `live`, the target of the source's previous copy. Only the changes since then are copied.
+    #[prost(string, optional, tag = "5")]
+    pub previous: ::core::option::Option<::prost::alloc::string::String>,
+    /// The most that the copy may write, in bytes.
+    #[prost(uint64, tag = "6")]
+    pub max_bytes: u64,
+}
+/// A request to move the `staged` directory of a layer to a path in that layer's files.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Graft {
+    /// The layer as `upper`, with the layers that it will lie on.
+    #[prost(message, optional, tag = "1")]
+    pub overlay: ::core::option::Option<Overlay>,
+    /// The absolute path in the overlay. The directory hides whatever the lower layers have there.
+    #[prost(string, tag = "2")]
+    pub path: ::prost::alloc::string::String,
+}
+/// What a job has written or measured.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct LayerReport {
+    /// The disk space of the files and directories.
+    #[prost(uint64, tag = "1")]
+    pub bytes: u64,
+    /// The number of files and directories.
+    #[prost(uint64, tag = "2")]
+    pub entries: u64,
+    /// If the job has failed, the reason's name. The message is on standard error.
+    #[prost(string, tag = "3")]
+    pub failure: ::prost::alloc::string::String,
 }
 /// A request to read a notebook.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

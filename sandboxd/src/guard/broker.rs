@@ -16,11 +16,10 @@ use rustix::{
 };
 use sandboxd_proto::host_files::{Protection, Rules, names};
 
-use super::{
-    Guard,
+use super::{Guard, own_files::OwnFiles};
+use crate::intercept::{
     caller::Caller,
     listener::Listener,
-    own_files::OwnFiles,
     request::{PathAt, Request},
     resolve::{Entry, Resolved, Resolver, file_type, proc_fd_path, real_path},
 };

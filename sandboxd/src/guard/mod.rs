@@ -6,16 +6,13 @@
 //! continue, because the caller could change the path, or a link in it, after the check. And since all renames pass
 //! through this one thread, none can move a directory between a check and its call.
 //!
-//! [`listener`] is the filter and its descriptor. [`request`] decodes a call, [`resolve`] walks its paths as the
-//! [`caller`] would, and [`broker`] checks and runs it. [`own_files`] and [`sockets`] tell the controller what the
-//! sandbox made itself, so that it is not withheld as if it were the user's.
+//! [`filter`] selects the calls, and [`broker`] checks and runs them with the help of [`crate::intercept`].
+//! [`own_files`] and [`sockets`] tell the controller what the sandbox made itself, so that it is not withheld as if it
+//! were the user's.
 
 mod broker;
-mod caller;
-mod listener;
+mod filter;
 mod own_files;
-mod request;
-mod resolve;
 mod sockets;
 
 use std::{
@@ -35,8 +32,12 @@ use sandboxd_proto::{
 };
 use tonic::{Request, Response, Status};
 
-use self::{broker::Broker, listener::Listener, own_files::OwnFiles};
-use crate::{blocking, lock};
+use self::{broker::Broker, own_files::OwnFiles};
+use crate::{
+    blocking,
+    intercept::{caller, listener::Listener},
+    lock,
+};
 
 pub(crate) struct Guard {
     workspace: PathBuf,
@@ -64,7 +65,7 @@ impl Guard {
             }
         };
         thread::Builder::new().spawn(serve).map_err(unsupported)?;
-        let listener = Listener::install().map_err(unsupported)?;
+        let listener = Listener::install(filter::program()).map_err(unsupported)?;
         sender
             .send(listener)
             .map_err(|error| Reason::Internal.because(error.to_string()))?;

@@ -29,8 +29,10 @@ use sandboxd_proto::{
 };
 use sha2::{Digest, Sha256};
 
-use super::resolve::{file_type, proc_fd_path};
-use crate::lock;
+use crate::{
+    intercept::resolve::{file_type, proc_fd_path},
+    lock,
+};
 
 /// Each file that is still open for writing holds a descriptor. Past this many, further files count as the user's.
 const MAX_OPEN: usize = 128;

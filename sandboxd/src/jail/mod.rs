@@ -7,7 +7,9 @@
 
 mod mounts;
 mod namespaces;
+pub(crate) mod overlay;
 mod protect;
+pub(crate) mod users;
 
 use std::{
     convert::Infallible,
@@ -21,17 +23,18 @@ use std::{
 use nix::{
     sched::CloneFlags,
     sys::resource::{self, Resource},
-    unistd::{self, Gid, Uid},
+    unistd,
 };
 use prost::Message;
+use rustix::thread::CapabilitySet;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    daemon::{Jail, node::Kind},
+    daemon::{Jail, UserMapping, node::Kind},
 };
 
-use self::mounts::Sources;
 pub(crate) use self::protect::protect;
-use crate::seccomp;
+use self::{mounts::Sources, users::IdMaps};
+use crate::{renames, seccomp};
 
 pub(crate) fn start() -> Result<()> {
     let mut plan = Vec::new();
@@ -39,7 +42,22 @@ pub(crate) fn start() -> Result<()> {
     let jail = Jail::decode(plan.as_slice())
         .map_err(io::Error::other)
         .step("read the plan")?;
+    if let Some(overlay) = &jail.overlay {
+        // The sandbox's user may have no right to walk to the store, but keeps this working directory.
+        std::env::set_current_dir(&overlay.store).step("open the layer store")?;
+    }
     let sources = Sources::open_as_root(&jail)?;
+    let maps = match image_users(&jail) {
+        Some(mapping) => {
+            users::enter_parent(mapping).step("enter the controller's user namespace")?;
+            IdMaps::of(mapping)
+        }
+        None => IdMaps::range(
+            jail.inside.unwrap_or_default(),
+            jail.outside.unwrap_or_default(),
+            1,
+        ),
+    };
     let (mut ready_reader, mut ready_writer) = io::pipe().step("make a pipe")?;
     let flags = CloneFlags::CLONE_PARENT
         | CloneFlags::CLONE_NEWUSER
@@ -57,12 +75,7 @@ pub(crate) fn start() -> Result<()> {
         match enter(&jail, sources)? {}
     };
     println!("{daemon}");
-    namespaces::map_ids(
-        daemon,
-        jail.inside.unwrap_or_default(),
-        jail.outside.unwrap_or_default(),
-    )
-    .step("map the sandbox's user")?;
+    maps.write(daemon).step("map the sandbox's user")?;
     for cgroup in &jail.cgroups {
         fs::write(Path::new(cgroup).join("cgroup.procs"), daemon.to_string())
             .step("join the sandbox's cgroup")?;
@@ -74,18 +87,7 @@ pub(crate) fn start() -> Result<()> {
 fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
     nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP).step("create a cgroup namespace")?;
     sources.open_remaining(jail)?;
-    let ids = jail.inside.unwrap_or_default();
-    let uid = Uid::from_raw(ids.uid);
-    let gid = Gid::from_raw(ids.gid);
-    // Only a jail that root created may drop its supplementary groups. No other jail inherits root's groups.
-    if fs::read("/proc/self/setgroups")
-        .step("read the group policy")?
-        .starts_with(b"allow")
-    {
-        unistd::setgroups(&[]).step("leave the host's groups")?;
-    }
-    unistd::setresgid(gid, gid, gid).step("become the user")?;
-    unistd::setresuid(uid, uid, uid).step("become the user")?;
+    users::become_user(jail.inside.unwrap_or_default()).step("become the user")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     mounts::build(jail, sources)?;
     unistd::sethostname(&jail.hostname).step("set the host name")?;
@@ -94,12 +96,33 @@ fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
     let (_, hard_limit) = resource::getrlimit(Resource::RLIMIT_NPROC).step("limit processes")?;
     let processes = jail.max_processes.min(hard_limit);
     resource::setrlimit(Resource::RLIMIT_NPROC, processes, processes).step("limit processes")?;
-    namespaces::drop_capabilities().step("drop capabilities")?;
+    drop_privileges(jail)?;
     seccomp::confine()?;
     if jail.forbid_setuid_files {
         seccomp::forbid_setuid_files()?;
     }
     run_daemon(jail)
+}
+
+fn drop_privileges(jail: &Jail) -> Result<()> {
+    let for_root = jail.image.as_ref().map_or(0, |image| image.capabilities);
+    let for_root = CapabilitySet::from_bits_retain(for_root);
+    if let Some(mapping) = image_users(jail)
+        && mapping.others > 0
+        && for_root.contains(CapabilitySet::SETUID)
+    {
+        users::share_process_limit(mapping.others).step("limit processes")?;
+    }
+    let for_daemon = if jail.brokers_renames {
+        renames::CAPABILITIES
+    } else {
+        CapabilitySet::empty()
+    };
+    namespaces::limit_capabilities(for_root, for_daemon).step("drop capabilities")
+}
+
+fn image_users(jail: &Jail) -> Option<&UserMapping> {
+    jail.image.as_ref()?.users.as_ref()
 }
 
 fn run_daemon(jail: &Jail) -> Result<Infallible> {
@@ -140,8 +163,8 @@ fn binds(jail: &Jail) -> impl Iterator<Item = Option<&sandboxd_proto::daemon::Bi
     })
 }
 
-/// Names the step of the build that failed.
-trait Step<T> {
+/// Names the step that failed.
+pub(crate) trait Step<T> {
     fn step(self, action: impl std::fmt::Display) -> Result<T>;
 }
 

@@ -22,10 +22,12 @@ use rustix::{
 };
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{Bind, Jail, node::Kind},
+    daemon::{Bind, Jail, Node, node::Kind},
+    layers::IMAGE_MOUNT_POINTS,
 };
 
-use super::{Step, binds, namespaces};
+use super::{Step, binds, namespaces, overlay, users};
+use crate::setup;
 
 const DEVICES: [&str; 6] = [
     "/dev/null",
@@ -42,6 +44,8 @@ const DEV_SYMLINKS: [(&str, &str); 5] = [
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
 ];
+/// The new root is first mounted over the host's devices, which are already opened by then.
+const NEW_ROOT: &str = overlay::MOUNT_POINT;
 const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// The detached mounts of a jail.
@@ -49,6 +53,8 @@ pub(super) struct Sources {
     /// One entry for each node of the jail. It is `Some` for a bind mount that has been opened.
     nodes: Vec<Option<OwnedFd>>,
     devices: Vec<OwnedFd>,
+    /// The layer store, if it must be ID-mapped.
+    mapped_store: Option<OwnedFd>,
 }
 
 impl Sources {
@@ -63,9 +69,14 @@ impl Sources {
             };
             nodes.push(source);
         }
+        let mapped_store = match &jail.overlay {
+            Some(layers) => overlay::open_mapped_store(layers, jail.outside)?,
+            None => None,
+        };
         Ok(Self {
             nodes,
             devices: Vec::new(),
+            mapped_store,
         })
     }
 
@@ -89,40 +100,89 @@ impl Sources {
         }
         Ok(())
     }
+
+    fn open_overlay_directories(&mut self, jail: &Jail) -> io::Result<()> {
+        for (node, source) in jail.nodes.iter().zip(&mut self.nodes) {
+            if let Some(Kind::OverlayDirectory(name)) = &node.kind {
+                let path = format!("{}/{name}", overlay::MOUNT_POINT);
+                *source = Some(detach(&path, 0, None)?);
+            }
+        }
+        Ok(())
+    }
 }
 
-pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
+pub(super) fn build(jail: &Jail, mut sources: Sources) -> Result<()> {
     // The kernel gives out a new /proc only while the old one is in view.
     let proc = new_proc().step("mount /proc")?;
-    replace_root().step("leave the host's root")?;
-    populate_dev(&sources.devices, jail.shared_memory).step("fill /dev")?;
+    if let Some(layers) = &jail.overlay {
+        overlay::mount(layers, sources.mapped_store.take()).step("mount the layers")?;
+        sources
+            .open_overlay_directories(jail)
+            .step("mount the layers")?;
+    }
+    if jail.image.is_none() {
+        mount_tmpfs(NEW_ROOT.as_ref()).step("leave the host's root")?;
+    }
+    enter_new_root().step("leave the host's root")?;
+
     let mut to_seal = Vec::new();
+    if jail.image.is_some() {
+        clear_mount_points().step("prepare the image's directories")?;
+        to_seal.push(mount_tmpfs("/dev".as_ref()).step("fill /dev")?);
+    }
+    populate_dev(&sources.devices, jail.shared_memory).step("fill /dev")?;
     for (node, source) in jail.nodes.iter().zip(sources.nodes) {
-        let path = Path::new(&node.path);
-        let mut place = || {
-            fs::create_dir_all(path.parent().unwrap_or(path))?;
-            match (&node.kind, &source) {
-                (_, Some(source)) => attach(source, path),
-                // A link in the sandbox's own /tmp or home is still there from its last start.
-                (Some(Kind::Link(_)), _) if path.symlink_metadata().is_ok() => Ok(()),
-                (Some(Kind::Link(target)), _) => symlink(target, path),
-                (Some(Kind::File(content)), _) => fs::write(path, content),
-                _ => {
-                    mount::mount("tmpfs", path, "tmpfs", NOSUID_NODEV, c"mode=755")?;
-                    to_seal.push(open_dir(path)?);
-                    Ok(())
-                }
-            }
-        };
-        place().step(format_args!("place {}", node.path))?;
+        let cover = place(node, source, jail).step(format_args!("place {}", node.path))?;
+        to_seal.extend(cover);
     }
     attach(&proc, "/proc".as_ref()).step("mount /proc")?;
     hide_keys().step("mount /proc")?;
-    to_seal.push(open_dir("/".as_ref()).step("open the root")?);
+    if jail.image.as_ref().is_none_or(|image| image.read_only) {
+        to_seal.push(open_dir("/".as_ref()).step("open the root")?);
+    }
     for mount in &to_seal {
         namespaces::restrict(mount, MOUNT_ATTR_RDONLY, None, false).step("seal the root")?;
     }
     Ok(())
+}
+
+/// Returns the node's mount if that must be made read-only once all nodes are in place.
+fn place(node: &Node, source: Option<OwnedFd>, jail: &Jail) -> io::Result<Option<OwnedFd>> {
+    let path = Path::new(&node.path);
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    match (&node.kind, source) {
+        (_, Some(source)) => attach(&source, path)?,
+        (Some(Kind::Link(target)), _) if jail.image.is_some() => {
+            setup::link_to_workspace(path, target.as_ref())?;
+        }
+        // A link in the sandbox's own /tmp or home is still there from its last start.
+        (Some(Kind::Link(_)), _) if path.symlink_metadata().is_ok() => {}
+        (Some(Kind::Link(target)), _) => symlink(target, path)?,
+        (Some(Kind::File(content)), _) => fs::write(path, content)?,
+        (Some(Kind::Writable(_)), _) => {
+            fs::create_dir_all(path)?;
+            mount::mount_bind_recursive(path, path)?;
+        }
+        _ => return mount_tmpfs(path).map(Some),
+    }
+    Ok(None)
+}
+
+/// Deletes any link or file that an image has where the jail needs a directory. A link there could lead a mount elsewhere.
+fn clear_mount_points() -> io::Result<()> {
+    for path in IMAGE_MOUNT_POINTS {
+        if !fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir()) {
+            let _ = fs::remove_file(path);
+            fs::create_dir(path)?;
+        }
+    }
+    Ok(())
+}
+
+fn mount_tmpfs(path: &Path) -> io::Result<OwnedFd> {
+    mount::mount("tmpfs", path, "tmpfs", NOSUID_NODEV, c"mode=755")?;
+    open_dir(path)
 }
 
 /// Returns `None` if a plain bind mount cannot be opened yet. [`Sources::open_remaining`] then tries again.
@@ -133,13 +193,12 @@ fn detach_as_root(bind: &Bind, jail: &Jail) -> Result<Option<OwnedFd>> {
     let mapping_error = |error: io::Error| {
         Reason::Setup
             .because(format!(
-                "{} belongs to root, and cannot be ID-mapped here: {error}",
+                "the sandbox's user does not own {}, and it cannot be ID-mapped here: {error}",
                 bind.source
             ))
             .hint("use --copy, or give the directory to another user")
     };
-    let mapping =
-        namespaces::mapping(owner, jail.outside.unwrap_or_default()).map_err(mapping_error)?;
+    let mapping = users::mapping(owner, jail.outside.unwrap_or_default()).map_err(mapping_error)?;
     let source = detach_bind(bind, Some(&mapping)).map_err(mapping_error)?;
     Ok(Some(source))
 }
@@ -154,7 +213,11 @@ fn detach_bind(bind: &Bind, mapping: Option<&OwnedFd>) -> io::Result<OwnedFd> {
 }
 
 /// Opens `path` as a detached mount. The controller sends resolved paths, so a final symlink is new, and not followed.
-fn detach(path: &str, attributes: u64, mapping: Option<&OwnedFd>) -> io::Result<OwnedFd> {
+pub(super) fn detach(
+    path: &str,
+    attributes: u64,
+    mapping: Option<&OwnedFd>,
+) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE
@@ -164,7 +227,7 @@ fn detach(path: &str, attributes: u64, mapping: Option<&OwnedFd>) -> io::Result<
     Ok(tree)
 }
 
-fn attach(source: &OwnedFd, path: &Path) -> io::Result<()> {
+pub(super) fn attach(source: &OwnedFd, path: &Path) -> io::Result<()> {
     if fs::symlink_metadata(path).is_err() {
         match FileType::from_raw_mode(rustix::fs::fstat(source)?.st_mode) {
             FileType::Directory => fs::create_dir(path)?,
@@ -204,18 +267,16 @@ fn new_proc() -> io::Result<OwnedFd> {
     )?)
 }
 
-/// Pivots to an empty tmpfs. It is first mounted on /dev, which every host has and whose devices are already opened.
-fn replace_root() -> io::Result<()> {
-    mount::mount("tmpfs", "/dev", "tmpfs", NOSUID_NODEV, c"mode=755")?;
-    rustix::process::chdir("/dev")?;
+fn enter_new_root() -> io::Result<()> {
+    rustix::process::chdir(NEW_ROOT)?;
     rustix::process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(rustix::process::chdir("/")?)
 }
 
 fn populate_dev(sources: &[OwnedFd], shared_memory: Option<u64>) -> io::Result<()> {
-    for path in ["/dev", "/dev/pts", "/dev/shm"] {
-        fs::create_dir(path)?;
+    for path in ["/dev/pts", "/dev/shm"] {
+        fs::create_dir_all(path)?;
     }
     for (source, path) in sources.iter().zip(DEVICES) {
         attach(source, path.as_ref())?;

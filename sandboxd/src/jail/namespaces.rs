@@ -1,18 +1,15 @@
-//! The system calls of a jail that have no safe wrapper, and the ID maps.
+//! The system calls of a jail that have no safe wrapper.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read},
+    fs, io,
     os::fd::{AsRawFd, OwnedFd},
 };
 
-use nix::{
-    errno::Errno,
-    sched::CloneFlags,
-    unistd::{Pid, Uid},
+use nix::{errno::Errno, sched::CloneFlags, unistd::Pid};
+use rustix::{
+    net::{AddressFamily, SocketType},
+    thread::CapabilitySet,
 };
-use rustix::net::{AddressFamily, SocketType};
-use sandboxd_proto::daemon::Ids;
 
 /// Like `fork`, into new namespaces. The child gets `None`.
 pub(super) fn fork(flags: CloneFlags) -> nix::Result<Option<Pid>> {
@@ -23,36 +20,6 @@ pub(super) fn fork(flags: CloneFlags) -> nix::Result<Option<Pid>> {
         0 => Ok(None),
         child => Ok(Some(Pid::from_raw(child as i32))),
     }
-}
-
-/// Gives the user namespace of `process` its one user and one group.
-pub(super) fn map_ids(process: Pid, inside: Ids, outside: Ids) -> io::Result<()> {
-    if !Uid::effective().is_root() {
-        fs::write(format!("/proc/{process}/setgroups"), "deny")?;
-    }
-    fs::write(
-        format!("/proc/{process}/uid_map"),
-        format!("{} {} 1", inside.uid, outside.uid),
-    )?;
-    fs::write(
-        format!("/proc/{process}/gid_map"),
-        format!("{} {} 1", inside.gid, outside.gid),
-    )
-}
-
-/// A user namespace for an ID-mapped mount, which shows the files of `owner` as those of `shown`.
-pub(super) fn mapping(owner: Ids, shown: Ids) -> io::Result<OwnedFd> {
-    let (mut wait, done) = io::pipe()?;
-    let Some(holder) = fork(CloneFlags::CLONE_NEWUSER)? else {
-        drop(done);
-        let _ = wait.read(&mut [0]);
-        std::process::exit(0);
-    };
-    let namespace =
-        map_ids(holder, owner, shown).and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
-    drop(done);
-    nix::sys::wait::waitpid(holder, None)?;
-    Ok(namespace?.into())
 }
 
 /// Sets attributes on a mount, and with `recursive` on all mounts below it. Also makes their propagation private.
@@ -108,16 +75,30 @@ pub(super) fn bring_up_loopback() -> io::Result<()> {
     Ok(())
 }
 
-/// Empties the bounding set. The other sets empty themselves at `exec`, as the user is not root.
-pub(super) fn drop_capabilities() -> nix::Result<()> {
-    for capability in 0_u64.. {
+/// Leaves `for_root` as the most that any program can have. The daemon alone also starts with `for_daemon`.
+///
+/// The other sets are computed anew at `exec`.
+pub(super) fn limit_capabilities(
+    for_root: CapabilitySet,
+    for_daemon: CapabilitySet,
+) -> io::Result<()> {
+    let mut sets = rustix::thread::capabilities(None)?;
+    sets.inheritable = for_daemon;
+    rustix::thread::set_capabilities(None, sets)?;
+    for capability in for_daemon {
+        rustix::thread::configure_capability_in_ambient_set(capability, true)?;
+    }
+    for capability in 0..u64::from(u64::BITS) {
+        if for_root.bits() & (1 << capability) != 0 {
+            continue;
+        }
         // SAFETY: this option takes a number and touches no memory.
         match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) }) {
             Err(Errno::EINVAL) if capability > 0 => break,
             other => other?,
         };
     }
-    nix::sys::prctl::set_no_new_privs()
+    Ok(nix::sys::prctl::set_no_new_privs()?)
 }
 
 /// Marks inherited descriptors close-on-exec, so that none that the controller's parent left open reaches the sandbox.

@@ -22,5 +22,5 @@ mod tree;
 pub(crate) use freeze::{CLOCK, freeze, thaw, thaw_if_brief};
 pub(crate) use internal::{Events, spawn};
 pub(crate) use pool::terminate_all;
-pub(crate) use service::Processes;
+pub(crate) use service::{Processes, is_idle};
 pub(crate) use supervisor::{become_init, supervise};

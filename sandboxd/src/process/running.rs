@@ -63,6 +63,8 @@ struct State {
     exit: Option<Exit>,
     /// The command and all of its descendants have exited.
     finished: bool,
+    /// A read has returned the end of the output, with the exit.
+    read_to_end: bool,
 }
 
 /// Owns a command's supervisor and output, and updates its [`Process`].
@@ -310,6 +312,12 @@ impl Process {
         self.state.borrow().finished
     }
 
+    /// Whether a caller may still come for the output or the exit status.
+    pub(super) fn has_unread_result(&self) -> bool {
+        let state = self.state.borrow();
+        state.spooled && !state.read_to_end
+    }
+
     async fn finished(&self) {
         let _ = self
             .state
@@ -346,6 +354,7 @@ impl Process {
         self.state.send_if_modified(|state| {
             output = state.spool.read(cursor, !state.finished);
             state.cursor = output.next_cursor;
+            state.read_to_end |= state.finished;
             false
         });
         ReadOutputResponse {

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use nix::unistd::Pid;
 use sandboxd_proto::{
     Reason, Result,
     daemon::{process_service_server::ProcessService, start_response::Event, *},
@@ -15,29 +16,40 @@ use tonic::{Request, Response, Status};
 use super::{
     pool,
     running::{Driver, Process},
+    tree,
 };
 use crate::{blocking::Stream, lock, setup::DaemonContext};
 
 /// How many ended processes keep their output.
 const MAX_FINISHED: usize = 64;
 
+/// Oldest first.
+static TABLE: Mutex<Vec<Arc<Process>>> = Mutex::new(Vec::new());
+
 pub(crate) struct Processes {
     context: Arc<DaemonContext>,
-    /// Oldest first.
-    table: Arc<Mutex<Vec<Arc<Process>>>>,
+}
+
+/// Whether no command or descendant of one is left, and every background command's end has been read.
+pub(crate) fn is_idle() -> bool {
+    let supervisors = pool::supervisors();
+    let descendants = tree::descendants(Pid::this(), &Default::default());
+    descendants
+        .iter()
+        .all(|process| supervisors.contains(process))
+        && !lock(&TABLE)
+            .iter()
+            .any(|process| process.has_unread_result())
 }
 
 impl Processes {
     pub(crate) fn new(context: Arc<DaemonContext>) -> Self {
         pool::prewarm();
-        Self {
-            context,
-            table: Arc::default(),
-        }
+        Self { context }
     }
 
     fn find(&self, id: &str) -> Result<Arc<Process>> {
-        lock(&self.table)
+        lock(&TABLE)
             .iter()
             .find(|process| process.id == id)
             .cloned()
@@ -75,7 +87,6 @@ impl ProcessService for Processes {
     ) -> Result<Response<Self::StartStream>, Status> {
         let request = request.into_inner();
         let context = self.context.clone();
-        let table = self.table.clone();
         let (events, stream) = mpsc::channel(4);
         // The command runs in its own task, so that it is still cleaned up if this call is cancelled.
         tokio::spawn(async move {
@@ -86,7 +97,7 @@ impl ProcessService for Processes {
                     return;
                 }
             };
-            lock(&table).push(driver.process.clone());
+            lock(&TABLE).push(driver.process.clone());
             let _ = events.try_send(Ok(StartResponse {
                 event: Some(Event::Started(driver.process.id.clone())),
             }));
@@ -100,7 +111,7 @@ impl ProcessService for Processes {
             // The script may be large, so free it before the command runs.
             drop(request);
             driver.run(caller).await;
-            prune_finished(&mut lock(&table));
+            prune_finished(&mut lock(&TABLE));
         });
         Ok(Response::new(stream.into()))
     }
@@ -153,7 +164,7 @@ impl ProcessService for Processes {
         &self,
         _: Request<ListProcessesRequest>,
     ) -> Result<Response<ListProcessesResponse>, Status> {
-        let processes = lock(&self.table)
+        let processes = lock(&TABLE)
             .iter()
             .filter(|process| process.is_spooled())
             .map(|process| process.summary())

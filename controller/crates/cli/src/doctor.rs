@@ -4,7 +4,10 @@ use sandboxctl_config as config;
 use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::{Backends, backend::Probe};
 use sandboxctl_server::client::Client;
-use sandboxd_proto::{Result, controller::CreateRequest};
+use sandboxd_proto::{
+    Result,
+    controller::{CreateRequest, Sandbox},
+};
 use serde_json::{Value, json};
 
 use super::{args::OutputOptions, display, sandboxes};
@@ -112,30 +115,29 @@ async fn run_probe(client: &Client, probe: Probe, findings: &mut Vec<Finding>) {
         diagnose,
         follow_ups,
     } = probe;
-    if let Err(failure) = create_and_remove(client, request).await {
-        findings.push(Finding {
-            check,
-            outcome: Err(diagnose(failure)),
-        });
+    let outcome = match create_and_remove(client, request).await {
+        Ok(sandbox) => Ok(success(&sandbox)),
+        Err(failure) => Err(diagnose(failure)),
+    };
+    let has_passed = outcome.is_ok();
+    findings.push(Finding { check, outcome });
+    if !has_passed {
         return;
     }
-    findings.push(Finding {
-        check,
-        outcome: Ok(success),
-    });
     for follow_up in follow_ups {
         Box::pin(run_probe(client, follow_up, findings)).await;
     }
 }
 
-async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<()> {
+async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<Sandbox> {
     let request = CreateRequest {
         ephemeral: true,
         ..request
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
     let (sandbox, _) = sandboxes::wait_until_ready(&mut stream, &|_| {}).await?;
-    sandboxes::remove(client, sandbox.id).await
+    sandboxes::remove(client, sandbox.id.clone()).await?;
+    Ok(sandbox)
 }
 
 fn print(findings: &[Finding], output: OutputOptions) {

@@ -465,6 +465,7 @@ fn to_json(sandbox: &Sandbox) -> Value {
         "claim": sandbox.claim,
         "storage": sandbox.storage_warning.as_ref().map(|warning| &warning.message),
         "transport": sandbox.transport,
+        "user_mode": sandbox.user_mode,
         "daemon_pid": sandbox.daemon_pid,
         "address": sandbox.address,
         "language_servers": Vec::from_iter(sandbox.language_servers.iter().map(|server| &server.name)),

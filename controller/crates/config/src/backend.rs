@@ -25,7 +25,8 @@ impl BackendName {
     pub const ALL: &[Self] = &[Self::Local, Self::Docker, Self::Kubernetes];
     /// The backend of a profile that names neither a backend nor an image.
     pub const DEFAULT: Self = Self::Local;
-    const DEFAULT_FOR_IMAGES: Self = Self::Docker;
+    /// The backend that runs an image by default, where its container engine is installed.
+    pub const ENGINE: Self = Self::Docker;
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -38,7 +39,7 @@ impl BackendName {
     /// Whether the backend takes `key`, which is one of those that not every backend takes.
     fn accepts(self, key: &str) -> bool {
         let keys: &[&str] = match self {
-            Self::Local => &["host_paths", "toolchains"],
+            Self::Local => &["image", "pull", "host_paths", "toolchains"],
             Self::Docker => &["image", "runtime", "pull"],
             Self::Kubernetes => &["image", "runtime", "pull", "kubernetes", "network"],
         };
@@ -94,18 +95,18 @@ fn describe_backends_for(key: &str) -> String {
 impl SandboxSettings {
     /// The backend that these settings name or imply.
     pub fn effective_backend(&self) -> BackendName {
-        match self.backend {
-            Some(backend) => backend,
-            None if self.image.is_some() => BackendName::DEFAULT_FOR_IMAGES,
-            None => BackendName::DEFAULT,
+        match self.image {
+            Some(_) => self.backend_for_images(),
+            None => self.backend.unwrap_or(BackendName::DEFAULT),
         }
     }
 
-    /// The backend for an image that a request names.
+    /// The backend for an image. A `runtime` asks for isolation that only an engine has, so it never falls back.
     pub fn backend_for_images(&self) -> BackendName {
         match self.backend {
-            Some(backend) if backend.accepts("image") => backend,
-            _ => BackendName::DEFAULT_FOR_IMAGES,
+            Some(backend) => backend,
+            None if self.lacks_engine && self.runtime.is_none() => BackendName::DEFAULT,
+            None => BackendName::ENGINE,
         }
     }
 }

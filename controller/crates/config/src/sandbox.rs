@@ -30,6 +30,9 @@ pub struct SandboxSettings {
     pub idle: Option<DurationSetting>,
     pub pool: u16,
     pub kubernetes: Option<KubernetesSettings>,
+    /// Not a key of the table. The controller sets it where no container engine is installed or configured.
+    #[serde(skip)]
+    pub lacks_engine: bool,
 }
 
 impl SandboxSettings {
@@ -59,6 +62,7 @@ impl SandboxSettings {
             // These say nothing about an existing sandbox.
             images: _,
             pool: _,
+            lacks_engine: _,
         } = self;
         let mut values = vec![
             ("image", json!(image)),

@@ -7,8 +7,8 @@ use sandboxctl_sandbox::{
     Daemon, EmbeddedDaemon, MachineSpec,
     backend::{
         Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, ImageBuilder, Location,
-        MachineRequest, MachineSource, MachineStatus, SandboxContext, SavedFiles, StoredSettings,
-        async_trait, copy_variables,
+        MachineRequest, MachineSource, MachineStatus, SandboxContext, SavedFiles,
+        SnapshotDirectory, StoredSettings, async_trait, copy_variables,
     },
 };
 use sandboxd_proto::{Result, daemon::ProtectPlan};
@@ -61,6 +61,7 @@ impl BackendFactory for DockerFactory {
                 "DOCKER_CONFIG",
                 "DOCKER_TLS_VERIFY",
                 "HOME",
+                "PATH",
             ],
             env,
         );
@@ -74,6 +75,10 @@ impl BackendFactory for DockerFactory {
     /// The controller's TLS settings are not for an engine that the caller names.
     fn is_host_env_complete(&self, env: &HostEnv) -> bool {
         env.contains_key("DOCKER_HOST")
+    }
+
+    fn is_installed(&self, env: &HostEnv) -> bool {
+        engine::is_installed(env)
     }
 
     async fn probe_service(&self, env: &HostEnv) -> Option<Result<String>> {
@@ -144,6 +149,7 @@ impl Backend for DockerBackend {
             image: Some(&self.settings.image),
             runtime: self.settings.runtime.as_deref(),
             read_only_root: self.settings.read_only_root,
+            user_mode: None,
         }
     }
 
@@ -162,8 +168,12 @@ impl Backend for DockerBackend {
         container::stop_for_remount(sandbox, self).await
     }
 
-    async fn save_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<SavedFiles> {
-        snapshot::save_volumes(sandbox, self, directory).await
+    async fn save_files(
+        &self,
+        sandbox: &SandboxContext,
+        snapshot: &SnapshotDirectory,
+    ) -> Result<SavedFiles> {
+        snapshot::save_volumes(sandbox, self, &snapshot.path).await
     }
 
     async fn commit_snapshot(
@@ -187,7 +197,7 @@ impl Backend for DockerBackend {
         snapshot::restore(sandbox, self, directory).await
     }
 
-    async fn remove_snapshot(&self, id: &str) -> Result<()> {
+    async fn remove_snapshot(&self, _: &Host, id: &str) -> Result<()> {
         snapshot::remove_image(self, id).await
     }
 

@@ -14,7 +14,7 @@ use bollard::models::{
 };
 use sandboxctl_sandbox::{
     MachineSpec,
-    backend::{HOME, LINUX_CAPABILITIES, RUN, SandboxContext},
+    backend::{self, LINUX_CAPABILITIES, RUN, SandboxContext},
 };
 use sandboxd_proto::Result;
 
@@ -66,13 +66,7 @@ pub(crate) fn create_body(
 }
 
 fn daemon_command(spec: &MachineSpec, settings: &ContainerSettings) -> Vec<String> {
-    let mut command = spec.daemon_command();
-    if let Some(user) = &spec.user {
-        command.extend(["--user".to_owned(), user.clone()]);
-    }
-    if settings.home.is_some() {
-        command.push("--keep-home".to_owned());
-    }
+    let mut command = spec.image_daemon_command(settings.home.as_deref());
     if let Some(alias) = &spec.workspace_alias {
         command.extend(["--alias".to_owned(), alias.display().to_string()]);
     }
@@ -113,10 +107,7 @@ fn host_config(
 }
 
 pub(crate) fn write_hosts(sandbox: &SandboxContext, path: &Path) -> io::Result<()> {
-    fs::write(
-        path,
-        format!("127.0.0.1 localhost {}\n::1 localhost\n", sandbox.id),
-    )?;
+    fs::write(path, backend::hosts_file(&sandbox.id))?;
     fs::set_permissions(path, Permissions::from_mode(0o644))
 }
 
@@ -138,11 +129,7 @@ fn mounts(
         }
     }
     if settings.read_only_root {
-        let home = match settings.home.as_deref().map(Path::new) {
-            Some(home) if home.is_absolute() && home.parent().is_some() => home,
-            _ => Path::new(HOME),
-        };
-        volumes.extend([spec.workspace.as_path(), Path::new("/tmp"), home]);
+        volumes.extend(spec.writable_directories(settings.home.as_deref()));
     }
     if let Some(mount) = &spec.mount {
         volumes.remove(spec.workspace.as_path());

@@ -71,6 +71,16 @@ pub(crate) fn address(host_env: &HostEnv) -> EngineAddress {
     }
 }
 
+/// Whether a caller names an engine, or the machine has the default socket or an engine's program.
+pub(crate) fn is_installed(host_env: &HostEnv) -> bool {
+    let default_socket = Path::new(DEFAULT_HOST.trim_start_matches("unix://"));
+    if host_env.contains_key("DOCKER_HOST") || default_socket.exists() {
+        return true;
+    }
+    let search_path = host_env.get("PATH").map_or("", String::as_str);
+    std::env::split_paths(search_path).any(|directory| directory.join("dockerd").is_file())
+}
+
 pub(crate) fn config_dir(host_env: &HostEnv) -> Option<PathBuf> {
     if let Some(directory) = host_env.get("DOCKER_CONFIG") {
         return Some(directory.into());

@@ -9,7 +9,7 @@ use bollard::{
 };
 use futures_util::StreamExt;
 use sandboxctl_host::progress::ProgressReporter;
-use sandboxctl_sandbox::backend::HostEnv;
+use sandboxctl_sandbox::backend::{HostEnv, require_architecture};
 use sandboxd_proto::{Reason, Result};
 use tokio::time::timeout;
 
@@ -59,14 +59,7 @@ pub(crate) fn check_architecture(
     daemon_arch: &str,
 ) -> Result<()> {
     let image_arch = image.architecture.as_deref().unwrap_or_default();
-    if image_arch.is_empty() || image_arch == daemon_arch {
-        return Ok(());
-    }
-    Err(Reason::Setup
-        .because(format!(
-            "the image {name} is for {image_arch}, and the daemon for {daemon_arch}"
-        ))
-        .hint("use a matching image, or set SANDBOXD_BINARY to a daemon built for it"))
+    require_architecture(name, image_arch, daemon_arch)
 }
 
 async fn pull(

@@ -85,7 +85,7 @@ pub(crate) async fn resolve(
     }
 
     place_workspace(request, &mut spec, &config);
-    let home = configured_home(&spec, &config);
+    let home = spec.configured_home(config.env.as_deref().unwrap_or_default());
     let image_user = config.user.filter(|user| !user.is_empty());
     if spec.user.is_none() {
         spec.user = image_user.clone();
@@ -117,13 +117,7 @@ fn check_runtime(request: &MachineRequest, engine: &Engine) -> Result<()> {
     Err(request.refuse("runtime", problem, hint))
 }
 
-/// The workspace defaults to the image's WORKDIR, unless that is `/`.
 fn place_workspace(request: &MachineRequest, spec: &mut MachineSpec, config: &ImageConfig) {
-    let default = match config.working_dir.as_deref().map(Path::new) {
-        Some(workdir) if workdir.is_absolute() && workdir.parent().is_some() => workdir,
-        _ => Path::new("/workspace"),
-    };
-    request.place_workspace(spec, default, |_| true);
     let volumes = config.volumes.as_deref().unwrap_or_default();
     let overlaps_volume = |path: &Path| {
         volumes
@@ -131,24 +125,9 @@ fn place_workspace(request: &MachineRequest, spec: &mut MachineSpec, config: &Im
             .map(Path::new)
             .any(|volume| volume.starts_with(path) || path.starts_with(volume))
     };
-    request.keep_host_path(spec, |path| {
-        !request.settings.read_only_root && !overlaps_volume(path)
+    request.place_image_workspace(spec, config.working_dir.as_deref(), |path| {
+        !overlaps_volume(path)
     });
-}
-
-/// The HOME that the profile or the image sets. With a mount the image's is ignored, since commands run as another user.
-fn configured_home(spec: &MachineSpec, config: &ImageConfig) -> Option<String> {
-    if let Some(home) = spec.env.get("HOME") {
-        return Some(home.clone());
-    }
-    if spec.mount.is_some() {
-        return None;
-    }
-    let variables = config.env.as_ref()?;
-    let home = variables
-        .iter()
-        .find_map(|variable| variable.strip_prefix("HOME="))?;
-    Some(home.to_owned())
 }
 
 /// Refuses a limit that the engine would ignore, and sets the defaults that it can enforce.

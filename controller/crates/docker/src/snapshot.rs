@@ -80,7 +80,11 @@ pub(crate) async fn save_volumes(
             workspace = Some(WorkspaceCopy::TarArchive(archive_path));
         }
     }
-    Ok(SavedFiles { workspace, volumes })
+    Ok(SavedFiles {
+        workspace,
+        volumes,
+        is_shared: false,
+    })
 }
 
 /// The sorted paths of the mounts to archive. A read-only mount is the controller's, or lies in the mounted directory.

@@ -91,7 +91,7 @@ fn probe(profile: String, env: &HostEnv) -> Probe {
             host_env: env.clone(),
             ..Default::default()
         },
-        success: format!("pods of the profile {profile} start"),
+        success: Box::new(|sandbox| format!("pods of the profile {} start", sandbox.profile)),
         diagnose: Box::new(move |failure| Failure {
             message: format!("profile {profile}: {}", failure.message),
             ..failure
@@ -155,6 +155,7 @@ impl Backend for KubernetesBackend {
             image: Some(&self.settings.image),
             runtime: self.settings.runtime.as_deref(),
             read_only_root: self.settings.read_only_root,
+            user_mode: None,
         }
     }
 

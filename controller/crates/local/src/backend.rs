@@ -3,18 +3,22 @@
 use std::{path::Path, sync::Arc};
 
 use sandboxctl_host::{home::Home, progress::ProgressReporter};
+use sandboxctl_layers::Holder;
 use sandboxctl_sandbox::{
     Daemon, MachineSpec,
     backend::{
         Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, MachineRequest,
-        MachineSource, MachineStatus, Probe, SandboxContext, SavedFiles, async_trait,
-        copy_variables,
+        MachineSource, MachineStatus, Probe, SandboxContext, SavedFiles, SnapshotDirectory,
+        StoredSettings, async_trait, copy_variables,
     },
 };
 use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
 
 use crate::{
-    doctor, host_user, machine, resolve, settings::LocalSettings, storage,
+    doctor, host_user, machine, resolve,
+    settings::LocalSettings,
+    snapshot::{self, LastCopy},
+    storage,
     toolchains::is_toolchain_part,
 };
 
@@ -35,14 +39,15 @@ impl BackendFactory for LocalFactory {
         spec: MachineSpec,
         id: &str,
         host: &Host,
-        _: &ProgressReporter,
+        progress: &ProgressReporter,
     ) -> Result<MachineSpec> {
-        resolve::resolve(request, spec, id, host).await
+        resolve::resolve(request, spec, id, host, progress).await
     }
 
     fn load(&self, spec: &BackendSpec) -> Result<Arc<dyn Backend>> {
         Ok(Arc::new(LocalBackend {
             settings: spec.parse()?,
+            last_copy: LastCopy::default(),
         }))
     }
 
@@ -57,6 +62,7 @@ impl BackendFactory for LocalFactory {
 
 struct LocalBackend {
     settings: LocalSettings,
+    last_copy: LastCopy,
 }
 
 #[async_trait]
@@ -64,7 +70,7 @@ impl Backend for LocalBackend {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             snapshots: true,
-            always_read_only_root: true,
+            always_read_only_root: self.settings.image.is_none(),
             forcible_removal: false,
             ..Capabilities::default()
         }
@@ -72,11 +78,12 @@ impl Backend for LocalBackend {
 
     async fn create(&self, sandbox: &SandboxContext, source: MachineSource<'_>) -> Result<()> {
         sandbox.create_run_dir()?;
-        let owner = self.settings.host_user;
         match source {
-            MachineSource::Snapshot(snapshot) => storage::restore(sandbox, owner, snapshot).await,
+            MachineSource::Snapshot(snapshot) => {
+                storage::restore(sandbox, &self.settings, snapshot).await
+            }
             MachineSource::Empty | MachineSource::Attachment { .. } => {
-                storage::create_empty(sandbox, owner)
+                storage::create(sandbox, &self.settings).await
             }
         }
     }
@@ -93,9 +100,25 @@ impl Backend for LocalBackend {
         machine::stop(sandbox).await
     }
 
-    /// All the sandbox's files are in its directory, so only its processes are left to end.
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
-        machine::stop(sandbox).await
+        machine::stop(sandbox).await?;
+        sandbox
+            .host
+            .layers
+            .release(Holder::Sandbox(&sandbox.id))
+            .await
+    }
+
+    fn stored_settings(&self) -> StoredSettings<'_> {
+        let Some(image) = &self.settings.image else {
+            return StoredSettings::default();
+        };
+        StoredSettings {
+            image: Some(&image.name),
+            runtime: None,
+            read_only_root: image.read_only_root,
+            user_mode: Some(image.user_mode.name()),
+        }
     }
 
     fn host_paths(&self, has_toolchains: bool) -> Option<Vec<&Path>> {
@@ -110,20 +133,57 @@ impl Backend for LocalBackend {
 
     /// Leaves out the host user, which differs for each sandbox.
     fn pool_key(&self) -> Result<Option<String>> {
-        let key = serde_json::to_string(&self.settings.shares)
+        let key = serde_json::to_string(&(&self.settings.shares, &self.settings.image))
             .map_err(|error| Reason::Internal.because(error.to_string()))?;
         Ok(Some(key))
     }
 
     async fn protect_mount(&self, sandbox: &SandboxContext, plan: ProtectPlan) -> Result<()> {
-        machine::protect_mount(sandbox, plan).await
+        machine::protect_mount(sandbox, &self.settings, plan).await
     }
 
-    async fn save_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<SavedFiles> {
-        storage::save(sandbox, directory).await
+    async fn can_share_files(&self, sandbox: &SandboxContext) -> bool {
+        snapshot::can_share(sandbox, &self.settings).await
+    }
+
+    async fn share_files(
+        &self,
+        sandbox: &SandboxContext,
+        snapshot: &SnapshotDirectory,
+    ) -> Result<()> {
+        snapshot::share(sandbox, &self.settings, snapshot).await
+    }
+
+    async fn save_files(
+        &self,
+        sandbox: &SandboxContext,
+        snapshot: &SnapshotDirectory,
+    ) -> Result<SavedFiles> {
+        snapshot::save(sandbox, &self.settings, snapshot, &self.last_copy).await
+    }
+
+    async fn commit_snapshot(
+        &self,
+        sandbox: &SandboxContext,
+        id: &str,
+        _: SavedFiles,
+    ) -> Result<BackendSpec> {
+        snapshot::commit(sandbox, &self.settings, id).await?;
+        Ok(sandbox.spec.backend.clone())
+    }
+
+    async fn snapshot_size(&self, host: &Host, id: &str) -> Result<u64> {
+        snapshot::size(&host.layers, &self.settings, id).await
+    }
+
+    async fn remove_snapshot(&self, host: &Host, id: &str) -> Result<()> {
+        host.layers.release(Holder::Snapshot(id)).await
     }
 
     fn fork_settings(&self, id: &str) -> Result<Option<BackendSpec>> {
+        if self.settings.image.is_some() {
+            return Ok(None);
+        }
         let settings = LocalSettings {
             host_user: host_user::choose(None, id)?,
             ..self.settings.clone()

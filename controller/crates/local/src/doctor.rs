@@ -3,8 +3,13 @@
 use std::{env, fs};
 
 use sandboxctl_config::BUILT_IN;
+use sandboxctl_images::SCRATCH;
+use sandboxctl_layers::UserMode;
 use sandboxctl_sandbox::backend::Probe;
-use sandboxd_proto::{Detail, Failure, controller::CreateRequest};
+use sandboxd_proto::{
+    Detail, Failure,
+    controller::{CreateRequest, Sandbox},
+};
 
 use crate::{
     backend::NAME,
@@ -26,23 +31,50 @@ pub(crate) fn probe() -> Probe {
         cpus: Some(0.5),
         ..request.clone()
     };
+    let with_image = CreateRequest {
+        backend: Some(NAME.into()),
+        image: Some(SCRATCH.into()),
+        ..request.clone()
+    };
     Probe {
         check: NAME,
         request,
-        success: "sandboxes start".into(),
+        success: Box::new(|_| "sandboxes start".into()),
         diagnose: Box::new(diagnose),
         follow_ups: vec![
+            image_probe(with_image),
             limit_probe("local --memory", with_memory),
             limit_probe("local --cpus", with_cpus),
         ],
     }
 }
 
+fn image_probe(request: CreateRequest) -> Probe {
+    Probe {
+        check: "local --image",
+        request,
+        success: Box::new(describe_users),
+        diagnose: Box::new(|failure| failure),
+        follow_ups: Vec::new(),
+    }
+}
+
+fn describe_users(sandbox: &Sandbox) -> String {
+    let mode = sandbox.user_mode();
+    if mode != UserMode::Emulated.name() {
+        return format!("images run with all their users (user mode: {mode})");
+    }
+    format!(
+        "images run with root as their only user (user mode: {mode}). For more users, install uidmap, get ranges of 65536 \
+         IDs in /etc/subuid and /etc/subgid, remove all images, and restart the controller"
+    )
+}
+
 fn limit_probe(check: &'static str, request: CreateRequest) -> Probe {
     Probe {
         check,
         request,
-        success: "a cgroup enforces it".into(),
+        success: Box::new(|_| "a cgroup enforces it".into()),
         diagnose: Box::new(|failure| failure),
         follow_ups: Vec::new(),
     }
@@ -67,10 +99,10 @@ fn user_namespace_fix() -> String {
     } else if sysctl("kernel/unprivileged_userns_clone") == "0" {
         "user namespaces are for root only: sudo sysctl kernel.unprivileged_userns_clone=1"
     } else if kernel_version()[..] < MIN_KERNEL[..] {
-        "local sandboxes need Linux 5.14 or later; use --image"
+        "local sandboxes need Linux 5.14 or later; use --backend docker"
     } else {
         "inside a container, allow namespaces with --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
-         --security-opt systempaths=unconfined; or use --image"
+         --security-opt systempaths=unconfined; or use --backend docker"
     };
     fix.to_owned()
 }

@@ -1,8 +1,7 @@
 //! Chooses the host user that a sandbox's one user maps to.
 
-use std::fs;
-
 use nix::unistd::{Gid, Uid};
+use sandboxctl_layers::is_mapped;
 use sandboxctl_sandbox::backend::{Mount, Owner};
 use sandboxd_proto::{Reason, Result};
 
@@ -55,19 +54,5 @@ fn unprivileged_id(sandbox_id: &str) -> Result<u32> {
     }
     Err(Reason::Setup
         .because("root is the only user in this user namespace, and a sandbox never runs as root")
-        .hint("run sandboxctl as an ordinary user, or use --image"))
-}
-
-/// Whether `uid` exists in the controller's user namespace. Inside a container, only some do.
-fn is_mapped(uid: u32) -> bool {
-    let uid_map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-    for line in uid_map.lines() {
-        let numbers: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
-        if let [first, _, count] = numbers[..]
-            && (first..first + count).contains(&uid.into())
-        {
-            return true;
-        }
-    }
-    false
+        .hint("run sandboxctl as an ordinary user, or use --backend docker"))
 }

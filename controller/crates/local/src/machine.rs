@@ -1,18 +1,20 @@
 //! Starts, inspects and stops the process tree of one sandbox.
 
-use std::path::PathBuf;
+use std::{fs::File, path::PathBuf};
 
+use sandboxctl_layers::Holder;
 use sandboxctl_sandbox::{
     Daemon,
     backend::{DaemonListener, MachineStatus, SandboxContext, state_write_error},
 };
-use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
+use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan, layers::WORK};
 use tokio::net::UnixStream;
 
 use crate::{
     cgroup, jail,
     process::{self, DaemonProcess},
     settings::LocalSettings,
+    storage,
 };
 
 /// Connects to the running daemon, or starts one.
@@ -28,7 +30,16 @@ pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) 
         .link_into(&sandbox.run_dir())
         .map_err(state_write_error)?;
     let cgroups = cgroup::recreate(sandbox)?;
-    let jail = jail::plan(sandbox, settings, &cgroups)?;
+    let stack = storage::stack(sandbox, settings)?;
+    let owners = storage::owners(&sandbox.host.layers, settings, &stack).await?;
+    let parts = jail::Parts {
+        sandbox,
+        settings,
+        cgroups: &cgroups,
+        stack: &stack,
+        owners: &owners,
+    };
+    let jail = parts.plan()?;
     let process = DaemonProcess::start(&binary.path, &jail, &pid_file(sandbox)).await?;
     let Some(stream) = accept(&listener, &process).await? else {
         return Err(Reason::Unavailable
@@ -47,7 +58,11 @@ async fn accept(listener: &DaemonListener, process: &DaemonProcess) -> Result<Op
 }
 
 /// Adds mounts to the running sandbox.
-pub(crate) async fn protect_mount(sandbox: &SandboxContext, plan: ProtectPlan) -> Result<()> {
+pub(crate) async fn protect_mount(
+    sandbox: &SandboxContext,
+    settings: &LocalSettings,
+    plan: ProtectPlan,
+) -> Result<()> {
     let Some(daemon) = DaemonProcess::find(&pid_file(sandbox)) else {
         return Err(Reason::Unavailable
             .because("the sandbox's daemon has ended")
@@ -56,7 +71,7 @@ pub(crate) async fn protect_mount(sandbox: &SandboxContext, plan: ProtectPlan) -
 
     let plan = ProtectPlan {
         daemon_pid: daemon.pid(),
-        sandbox_user: Some(jail::USER.uid),
+        sandbox_user: Some(jail::user(settings).uid),
         ..plan
     };
     let output = process::run_helper(&sandbox.host.binary.path, "protect", &plan).await?;
@@ -80,9 +95,30 @@ pub(crate) fn observe(sandbox: &SandboxContext) -> MachineStatus {
 /// Kills the daemon. It is the first process of its PID namespace, so all the others end before it does.
 pub(crate) async fn stop(sandbox: &SandboxContext) -> Result<()> {
     if let Some(process) = DaemonProcess::find(&pid_file(sandbox)) {
+        let mounts = hold_overlay(sandbox, &process);
         process.kill().await?;
+        if let Some(mounts) = mounts {
+            sandbox.host.layers.drop_after_sync(mounts);
+        }
     }
     cgroup::remove(sandbox).map_err(|error| Failure::io("delete the sandbox's cgroup", error))
+}
+
+/// Opens the daemon's mount namespace, if that has an overlay that is not volatile.
+///
+/// The last unmount of such an overlay syncs the whole disk. The daemon's exit would wait for that, however much others have
+/// written.
+fn hold_overlay(sandbox: &SandboxContext, daemon: &DaemonProcess) -> Option<File> {
+    let stack = sandbox
+        .host
+        .layers
+        .stack(Holder::Sandbox(&sandbox.id))
+        .ok()?;
+    let has_overlay = sandbox.host.layers.path(stack.top()).join(WORK).exists();
+    if !has_overlay || sandbox.spec.ephemeral {
+        return None;
+    }
+    File::open(format!("/proc/{}/ns/mnt", daemon.pid())).ok()
 }
 
 fn pid_file(sandbox: &SandboxContext) -> PathBuf {

@@ -1,26 +1,15 @@
 //! The daemon of a `local` sandbox as a process of the host: starting it, finding it again, and ending it.
 
-use std::{
-    fs, io,
-    os::fd::OwnedFd,
-    path::Path,
-    process::{Output, Stdio},
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs, io, os::fd::OwnedFd, path::Path, process::Output, sync::Arc, time::Duration};
 
 use prost::Message;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use sandboxctl_layers::helper;
 use sandboxctl_sandbox::backend::state_write_error;
 use sandboxd_proto::{Detail, Failure, Reason, Result, daemon::Jail};
-use tokio::{
-    io::{AsyncWriteExt, Interest, unix::AsyncFd},
-    process::{Child, Command},
-};
+use tokio::io::{AsyncWriteExt, Interest, unix::AsyncFd};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_SPAWN_RETRIES: u32 = 500;
-const SPAWN_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(crate) struct DaemonProcess {
@@ -102,39 +91,13 @@ pub(crate) async fn run_helper(
     subcommand: &str,
     plan: &impl Message,
 ) -> Result<Output> {
-    let run = async {
-        let mut command = Command::new(program);
-        command
-            .arg(subcommand)
-            .env_clear()
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = spawn_when_not_busy(&mut command).await?;
-        if let Some(mut input) = child.stdin.take() {
-            input.write_all(&plan.encode_to_vec()).await?;
-        }
-        child.wait_with_output().await
-    };
-    run.await.map_err(|error| {
-        let message = Failure::io(format_args!("run {}", program.display()), error).message;
-        Reason::Setup
-            .because(message)
-            .hint("the state must be on a disk that lets programs run; see SANDBOXCTL_HOME")
-    })
-}
-
-/// Retries while the program is busy. When the controller is used as a library, a child that another thread forked may
-/// still hold the file open for writing.
-async fn spawn_when_not_busy(command: &mut Command) -> io::Result<Child> {
-    for _ in 0..MAX_SPAWN_RETRIES {
-        match command.spawn() {
-            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {}
-            result => return result,
-        }
-        tokio::time::sleep(SPAWN_RETRY_DELAY).await;
+    let mut child = helper::spawn(program, subcommand).await?;
+    if let Some(input) = &mut child.stdin {
+        // A helper that has died shows in its exit status.
+        let _ = input.write_all(&plan.encode_to_vec()).await;
     }
-    command.spawn()
+    let output = child.wait_with_output().await;
+    output.map_err(|error| Failure::io(format_args!("run {}", program.display()), error))
 }
 
 fn parse_pid(text: &str) -> Option<Pid> {

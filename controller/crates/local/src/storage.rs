@@ -1,71 +1,172 @@
-//! A sandbox's writable directories: creating them, and copying them to and from a snapshot.
+//! A sandbox's files, as a stack of layers.
+//!
+//! The stack has the image's layers, then those of snapshots, and on top the one that the sandbox writes to. Without an image,
+//! the layers hold only [`DIRECTORIES`], and a stack of one needs no overlay.
 
 use std::{
     fs::{self, Permissions},
     io,
     os::unix::fs::{PermissionsExt, chown},
     path::Path,
+    sync::Arc,
 };
 
 use nix::unistd::Uid;
+use sandboxctl_layers::{Holder, Layers, Owners, Stack};
 use sandboxctl_sandbox::backend::{
-    MAX_SNAPSHOT_BYTES, Owner, SandboxContext, SavedFiles, SnapshotDirectory, WorkspaceCopy,
-    blocking_io, state_write_error,
+    SandboxContext, SnapshotDirectory, blocking_io, state_write_error,
 };
 use sandboxd_archive::copy_tree;
-use sandboxd_proto::{Failure, Result};
+use sandboxd_proto::{Reason, Result, daemon::Ids};
 
-/// The name and the mode of each writable directory.
-const DIRECTORIES: [(&str, u32); 3] = [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)];
+use crate::settings::LocalSettings;
 
-pub(crate) fn create_empty(sandbox: &SandboxContext, owner: Owner) -> Result<()> {
-    for (name, mode) in DIRECTORIES {
-        create_directory(&sandbox.directory.join(name), mode, owner).map_err(state_write_error)?;
-    }
-    Ok(())
+/// The name and the mode of each writable directory of a sandbox without an image.
+pub(crate) const DIRECTORIES: [(&str, u32); 3] =
+    [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)];
+
+pub(crate) async fn create(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<()> {
+    let layers = &sandbox.host.layers;
+    let stack = match &settings.image {
+        Some(image) => {
+            let stored = sandbox.host.images.get(&image.id)?.ok_or_else(|| {
+                Reason::NotFound
+                    .because(format!("the image {} has just been removed", image.name))
+                    .hint("try again")
+            })?;
+            with_new_top(layers, &layers.image_owners().await?, stored.layers)?
+        }
+        None => {
+            let stack = layers.create(&Owners::single(settings.host_ids()))?;
+            for (name, mode) in DIRECTORIES {
+                let path = layers.files(stack.top()).join(name);
+                create_directory(&path, mode, settings.host_ids()).map_err(state_write_error)?;
+            }
+            stack
+        }
+    };
+    layers.set_stack(Holder::Sandbox(&sandbox.id), &stack)
 }
 
-fn create_directory(path: &Path, mode: u32, owner: Owner) -> io::Result<()> {
+fn create_directory(path: &Path, mode: u32, owner: Ids) -> io::Result<()> {
     fs::create_dir(path)?;
     fs::set_permissions(path, Permissions::from_mode(mode))?;
     chown(path, Some(owner.uid), Some(owner.gid))
 }
 
-/// Creates the sandbox's directories as copies of a snapshot's.
+/// Gives a sandbox that does not run the files of a snapshot, in place of any that it has.
 pub(crate) async fn restore(
     sandbox: &SandboxContext,
-    owner: Owner,
+    settings: &LocalSettings,
     snapshot: &SnapshotDirectory,
 ) -> Result<()> {
+    let layers = &sandbox.host.layers;
+    let saved = layers.stack(Holder::Snapshot(&snapshot.id))?;
+    let stack = if settings.image.is_none() && saved.is_empty() {
+        // A snapshot from before state format 3 has its files in its own directory.
+        copy_from(layers, &snapshot.path, snapshot, settings).await?
+    } else if saved.len() == 1 && !can_use_overlay(layers, settings).await {
+        copy_from(layers, &layers.files(saved.top()), snapshot, settings).await?
+    } else {
+        with_new_top(layers, &owners(layers, settings, &saved).await?, saved)?
+    };
+    layers.set_stack(Holder::Sandbox(&sandbox.id), &stack)
+}
+
+async fn copy_from(
+    layers: &Arc<Layers>,
+    directory: &Path,
+    snapshot: &SnapshotDirectory,
+    settings: &LocalSettings,
+) -> Result<Stack> {
     let _copy_guard = if Uid::effective().is_root() {
         None
     } else {
         Some(snapshot.copy_lock.lock().await)
     };
+    let owner = settings.host_ids();
+    let stack = layers.create(&Owners::single(owner))?;
     for (name, _) in DIRECTORIES {
-        let from = snapshot.path.join(name);
-        let to = sandbox.directory.join(name);
+        let from = directory.join(name);
+        let to = layers.files(stack.top()).join(name);
         blocking_io(move || copy_tree(&from, &to, Some((owner.uid, owner.gid)), u64::MAX))
             .await
             .map_err(state_write_error)?;
     }
-    Ok(())
+    Ok(stack)
 }
 
-/// Copies the sandbox's directories into `snapshot_dir`.
-pub(crate) async fn save(sandbox: &SandboxContext, snapshot_dir: &Path) -> Result<SavedFiles> {
+/// The sandbox's layers. A sandbox from before state format 3 has its files in its own directory, and they are moved into
+/// a layer here. Its daemon may be running, since a mount follows a directory that is renamed.
+pub(crate) fn stack(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<Stack> {
+    let layers = &sandbox.host.layers;
+    let holder = Holder::Sandbox(&sandbox.id);
+    let mut stack = layers.stack(holder)?;
     for (name, _) in DIRECTORIES {
-        let from = match &sandbox.spec.mount {
-            Some(mount) if name == "workspace" => mount.path.clone(),
-            _ => sandbox.directory.join(name),
+        let old_place = sandbox.directory.join(name);
+        let Ok(metadata) = old_place.symlink_metadata() else {
+            continue;
         };
-        let to = snapshot_dir.join(name);
-        blocking_io(move || copy_tree(&from, &to, None, MAX_SNAPSHOT_BYTES))
-            .await
-            .map_err(|error| Failure::io(format_args!("copy the sandbox's {name}"), error))?;
+        if stack.is_empty() {
+            stack = layers.create(&Owners::single(settings.host_ids()))?;
+            layers.set_stack(holder, &stack)?;
+        }
+        // After a power cut, no file may be in a layer that the sandbox does not hold.
+        layers.sync_holders()?;
+        let new_place = layers.files(&stack[0]).join(name);
+        move_directory(&old_place, &new_place, metadata.permissions())
+            .map_err(state_write_error)?;
     }
-    Ok(SavedFiles {
-        workspace: Some(WorkspaceCopy::Directory(snapshot_dir.join("workspace"))),
-        volumes: Vec::new(),
-    })
+    if stack.is_empty() {
+        return Err(Reason::NotFound
+            .because(format!(
+                "the files of the sandbox {} are gone",
+                sandbox.name
+            ))
+            .hint(format!("run `sandboxctl rm {}`", sandbox.name)));
+    }
+    Ok(stack)
+}
+
+/// Only a writable directory can be given another parent.
+fn move_directory(from: &Path, to: &Path, permissions: Permissions) -> io::Result<()> {
+    fs::set_permissions(from, Permissions::from_mode(permissions.mode() | 0o200))?;
+    fs::rename(from, to)?;
+    fs::set_permissions(to, permissions)
+}
+
+/// The owners of the files in a stack of a sandbox with these settings.
+///
+/// Without an image, that is the host user of the sandbox that the first layer was created for. Under root, a fork has
+/// another host user, and sees the layers through an ID mapping.
+pub(crate) async fn owners(
+    layers: &Layers,
+    settings: &LocalSettings,
+    stack: &Stack,
+) -> Result<Owners> {
+    match settings.image {
+        Some(_) => layers.image_owners().await,
+        None => layers.single_owner(stack.top()),
+    }
+}
+
+pub(crate) async fn can_use_overlay(layers: &Arc<Layers>, settings: &LocalSettings) -> bool {
+    if settings.image.is_some() {
+        return true;
+    }
+    let owners = Owners::single(settings.host_ids());
+    let probed = layers
+        .require_overlays(&owners, Uid::effective().is_root())
+        .await;
+    probed.is_ok()
+}
+
+/// Adds an empty layer for a sandbox to write to.
+pub(crate) fn with_new_top(
+    layers: &Arc<Layers>,
+    owners: &Owners,
+    mut stack: Stack,
+) -> Result<Stack> {
+    stack.push(layers.create(owners)?);
+    Ok(stack)
 }

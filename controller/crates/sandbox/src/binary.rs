@@ -78,6 +78,22 @@ fn write(directory: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// Refuses an image for another architecture than the daemon's. An image may leave its own empty.
+pub fn require_architecture(
+    image: &str,
+    image_architecture: &str,
+    daemon_architecture: &str,
+) -> Result<()> {
+    if image_architecture.is_empty() || image_architecture == daemon_architecture {
+        return Ok(());
+    }
+    Err(Reason::Setup
+        .because(format!(
+            "the image {image} is for {image_architecture}, and the daemon for {daemon_architecture}"
+        ))
+        .hint("use a matching image, or set SANDBOXD_BINARY to a daemon built for it"))
+}
+
 /// Reads an executable's architecture from the `e_machine` field of its ELF header.
 pub fn architecture(program: &[u8]) -> Result<&'static str> {
     let machine = program

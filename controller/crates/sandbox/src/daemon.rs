@@ -8,13 +8,13 @@ use sandboxctl_policy::SandboxPaths;
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, ListOwnFilesRequest,
-        ListOwnFilesResponse, ListProcessesRequest, ListProcessesResponse, ListRequest,
-        ListResponse, ReadRequest, SendRequest, SendResponse, SetDeadlineRequest, SetRulesRequest,
-        Target, WriteRequest, WriteResponse, archive_service_client::ArchiveServiceClient,
-        carry_request::Step, daemon_service_client::DaemonServiceClient,
-        file_service_client::FileServiceClient, guard_service_client::GuardServiceClient,
-        language_service_client::LanguageServiceClient,
+        CarryRequest, FreezeRequest, FreezeResponse, HelloRequest, HelloResponse,
+        ListOwnFilesRequest, ListOwnFilesResponse, ListProcessesRequest, ListProcessesResponse,
+        ListRequest, ListResponse, ReadRequest, SendRequest, SendResponse, SetDeadlineRequest,
+        SetRulesRequest, Target, WriteRequest, WriteResponse,
+        archive_service_client::ArchiveServiceClient, carry_request::Step,
+        daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
+        guard_service_client::GuardServiceClient, language_service_client::LanguageServiceClient,
         notebook_service_client::NotebookServiceClient,
         process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
         search_service_client::SearchServiceClient, tunnel_service_client::TunnelServiceClient,
@@ -109,14 +109,13 @@ impl Daemon {
         Ok(())
     }
 
-    /// Freezes the sandbox's processes until they are thawed or the connection ends.
-    pub(crate) async fn freeze_briefly(&self) -> Result<()> {
-        control_call(self.control().freeze(FreezeRequest {
+    /// Freezes the sandbox's processes until they are thawed or, if `brief`, until the connection ends.
+    pub(crate) async fn freeze(&self, brief: bool) -> Result<FreezeResponse> {
+        let request = FreezeRequest {
             frozen: true,
-            brief: true,
-        }))
-        .await?;
-        Ok(())
+            brief,
+        };
+        control_call(self.control().freeze(request)).await
     }
 
     pub(crate) async fn set_guard_rules(&self, rules: SetRulesRequest) -> Result<()> {

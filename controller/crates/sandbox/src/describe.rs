@@ -82,6 +82,7 @@ impl Sandbox {
             transport: has_files.then(|| transport.into()),
             daemon_pid: status.daemon_pid,
             language_servers: language_support(&spec),
+            user_mode: self.backend.stored_settings().user_mode.map(str::to_owned),
             storage_warning: self.backend.storage_warning(),
             address,
         }

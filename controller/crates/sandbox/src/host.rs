@@ -3,6 +3,8 @@
 use std::{fs, io, path::PathBuf, sync::Arc};
 
 use sandboxctl_host::{home::Home, secrets::Vault, store::Store};
+use sandboxctl_images::Images;
+use sandboxctl_layers::Layers;
 use sandboxd_proto::{Failure, Result};
 
 use crate::{Backends, ToolValidator, binary::Binary};
@@ -14,6 +16,8 @@ pub struct Host {
     pub private: Vec<(PathBuf, &'static str)>,
     /// The daemon's executable.
     pub binary: Binary,
+    pub layers: Arc<Layers>,
+    pub images: Arc<Images>,
     pub(crate) backends: Backends,
     pub(crate) tool_validator: Arc<dyn ToolValidator>,
     pub(crate) vault: Arc<Vault>,
@@ -34,7 +38,10 @@ impl Host {
         let scratch = home.scratch();
         sandboxd_archive::remove_tree(&scratch).map_err(state_write_error)?;
         fs::create_dir(&scratch).map_err(state_write_error)?;
+        let layers = Layers::open(store.clone(), &home.state, binary.path.clone())?;
         Ok(Self {
+            images: Arc::new(Images::new(store.clone(), layers.clone())),
+            layers,
             private: home.private_paths(),
             home,
             binary,

@@ -28,6 +28,11 @@ pub const SYSTEM_DIRS: [&str; 7] = [
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
 ];
 
+/// The content of a sandbox's `/etc/hosts`.
+pub fn hosts_file(hostname: &str) -> String {
+    format!("127.0.0.1 localhost {hostname}\n::1 localhost\n")
+}
+
 pub fn is_system(path: &Path) -> bool {
     SYSTEM_DIRS.iter().any(|system| path.starts_with(system))
 }

@@ -218,12 +218,14 @@ impl Sandboxes {
 
     /// The request for a profile's machine, without its egress and its credentials for git and the web.
     fn pool_request(&self, profile_name: &str, host_env: HostEnv) -> Result<SandboxRequest> {
-        let profile = config::load(&self.host.home.config, profile_name)?;
+        let mut profile = config::load(&self.host.home.config, profile_name)?;
         let request = CreateRequest {
             profile: Some(profile_name.into()),
             host_env,
             ..Default::default()
         };
+        self.host
+            .look_for_engine(&Principal::controller(), &request, &mut profile);
         let mut request = SandboxRequest::new(
             &Principal::controller(),
             request,

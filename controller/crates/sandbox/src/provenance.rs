@@ -31,7 +31,7 @@ pub(crate) struct Overrides {
     pub allow_rules: Vec<String>,
     pub image: Option<String>,
     languages: Vec<String>,
-    backend: Option<String>,
+    pub backend: Option<String>,
     read_only_root: bool,
     working_directory: Option<String>,
     user: Option<String>,
@@ -111,7 +111,6 @@ impl Overrides {
             settings.backend = Some(parse_choice("backend", name)?);
             replaced.push("backend");
         } else if self.image.is_some() {
-            // An image asks for a container, even if the profile's backend takes none.
             settings.backend = Some(settings.backend_for_images());
             replaced.push("backend");
         }

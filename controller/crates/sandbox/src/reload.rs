@@ -35,7 +35,12 @@ impl Sandboxes {
     ) -> Result<Reloaded> {
         let _updating = lock(&sandbox.locks.update);
         let old = sandbox.current_spec();
-        let profile = config::load(&self.host.home.config, &old.profile)?;
+        let mut profile = config::load(&self.host.home.config, &old.profile)?;
+        if let Some(settings) = &mut profile.sandbox {
+            // An engine that was installed since must not make the sandbox's backend look outdated.
+            settings.lacks_engine =
+                old.machine.backend.name() == config::BackendName::DEFAULT.as_str();
+        }
         let request = CreateRequest {
             profile: Some(old.profile.clone()),
             ..created_with.cloned().unwrap_or_default()

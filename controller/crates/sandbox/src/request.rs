@@ -15,7 +15,7 @@ use sandboxd_proto::{Detail, Failure, Reason, Result, controller::CreateRequest}
 
 use crate::{
     MachineSpec, SetupError, Spec, ToolSettings, ToolValidator,
-    backend::{BackendSpec, Host, MachineRequest, attached},
+    backend::{BackendSpec, Host, HostEnv, MachineRequest, attached},
     desktop,
     fixed_settings::FixedSettings,
     host_paths,
@@ -32,6 +32,8 @@ pub(crate) struct SandboxRequest {
     pub machine: MachineRequest,
     /// `None` for a profile with no sandbox.
     pub backend: Option<BackendName>,
+    /// The profile or an option names `backend`.
+    names_backend: bool,
     /// The sandbox is for `image check`, which tests the image's programs itself.
     pub trial: bool,
     pub mount: Option<PathBuf>,
@@ -54,6 +56,34 @@ pub fn unresolved_spec(
         ..Default::default()
     };
     Ok(SandboxRequest::new(principal, request, profile, validator)?.unresolved_spec())
+}
+
+impl Host {
+    /// Tells `profile` if the request's image would find no container engine. Call it before [`SandboxRequest::new`].
+    pub(crate) fn look_for_engine(
+        &self,
+        principal: &Principal,
+        request: &CreateRequest,
+        profile: &mut Profile,
+    ) {
+        if let Some(settings) = &mut profile.sandbox
+            && (request.image.is_some() || settings.image.is_some())
+        {
+            let caller_env = caller_env(principal, request.host_env.clone());
+            settings.lacks_engine = !self
+                .backends
+                .has_engine(&self.backends.complete_host_env(caller_env));
+        }
+    }
+}
+
+/// Only the owner of the host may point the controller at an engine or at files.
+fn caller_env(principal: &Principal, sent: HostEnv) -> HostEnv {
+    if principal.owns_host {
+        sent
+    } else {
+        HostEnv::new()
+    }
 }
 
 impl SandboxRequest {
@@ -116,6 +146,7 @@ impl SandboxRequest {
         let mut settings = profile.sandbox.unwrap_or_default();
         let profile_limits_memory = settings.memory.is_some();
         let profile_limits_cpus = settings.cpus.is_some();
+        let names_backend = settings.backend.is_some() || overrides.backend.is_some();
         let overrides_settings = overrides.replace_sandbox_keys(&mut settings, &mut origins)?;
         let needs_sandbox = overrides_settings
             || pull
@@ -176,11 +207,7 @@ impl SandboxRequest {
             machine: MachineRequest {
                 settings,
                 pull,
-                host_env: if principal.owns_host {
-                    host_env
-                } else {
-                    Default::default()
-                },
+                host_env: caller_env(principal, host_env),
                 attachment: attach,
                 snapshot: None,
                 lifetimes,
@@ -190,6 +217,7 @@ impl SandboxRequest {
                 principal: principal.clone(),
                 origins,
             },
+            names_backend,
             trial,
             mount: mount.map(PathBuf::from),
             share,
@@ -233,7 +261,9 @@ impl SandboxRequest {
     }
 
     /// Takes from a snapshot whatever the profile and the options leave open.
-    pub(crate) fn start_from(&mut self, snapshot: &MachineSpec) {
+    pub(crate) fn start_from(&mut self, snapshot: &Spec) {
+        self.spec.original = snapshot.original.clone();
+        let snapshot = &snapshot.machine;
         let machine = &mut self.spec.machine;
         let mut env = snapshot.env.clone();
         env.append(&mut machine.env);
@@ -261,6 +291,14 @@ impl SandboxRequest {
         let Some(backend_name) = self.backend_name() else {
             return Ok(spec);
         };
+        if !self.names_backend
+            && self.machine.settings.lacks_engine
+            && self.backend == Some(BackendName::DEFAULT)
+        {
+            progress.announce(
+                "No container engine is installed, so the image runs on the local backend",
+            );
+        }
         let factory = host
             .backends
             .factory(backend_name)

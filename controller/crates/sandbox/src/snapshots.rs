@@ -22,6 +22,7 @@ use crate::{
     Sandbox, Spec,
     backend::{Backend, SnapshotDirectory},
     host::{Host, blocking_io, state_write_error},
+    lifecycle::Activity,
     mounted,
     spec::{self, Original},
 };
@@ -41,6 +42,8 @@ pub struct Snapshot {
     pub(crate) spec: Spec,
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) directory: SnapshotDirectory,
+    /// This controller has copied the files, rather than shared them with their sandbox.
+    is_copy: bool,
     /// Shared while a sandbox is created from the snapshot, and exclusive for its removal.
     in_use: Arc<RwLock<()>>,
     is_removed: AtomicBool,
@@ -68,9 +71,11 @@ impl Snapshot {
             backend: host.backends.load(&spec.machine.backend)?,
             spec,
             directory: SnapshotDirectory {
+                id: row.id.clone(),
                 path: host.home.state.join("snapshots").join(&row.id),
                 copy_lock: Default::default(),
             },
+            is_copy: false,
             in_use: Arc::default(),
             is_removed: AtomicBool::new(false),
         })
@@ -89,17 +94,21 @@ impl Snapshot {
         })
     }
 
-    /// Copies the files of a sandbox whose processes are frozen.
-    async fn save(&mut self, sandbox: &Arc<Sandbox>) -> Result<()> {
+    /// Gives the snapshot the sandbox's files. The caller has frozen the sandbox, and found its `activity`.
+    async fn save(&mut self, sandbox: &Arc<Sandbox>, activity: Activity) -> Result<()> {
+        fs::create_dir_all(&self.directory.path).map_err(state_write_error)?;
+        if sandbox.share_files(&self.directory, activity).await? {
+            return Ok(());
+        }
         // Another sandbox may have put a link in the place of a mounted directory.
         if let Some(mount) = &sandbox.spec.machine.mount {
             mount.repository()?;
         }
-        fs::create_dir_all(&self.directory.path).map_err(state_write_error)?;
         let files = sandbox
             .backend
-            .save_files(&sandbox.context, &self.directory.path)
+            .save_files(&sandbox.context, &self.directory)
             .await?;
+        self.is_copy = !files.is_shared;
         if let Some(copy) = &files.workspace {
             mounted::remove_withheld_files(sandbox, copy).await?;
         }
@@ -180,6 +189,7 @@ impl Snapshots {
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
     ) -> Result<Arc<Snapshot>> {
+        let _snapshotting = sandbox.begin_snapshot();
         if let Some(name) = &name {
             principal::validate_name("snapshot", name)?;
             check_name_is_free(&lock(&self.listed), sandbox.team(), name)?;
@@ -194,16 +204,20 @@ impl Snapshots {
 
     /// Syncs a snapshot to disk, and lists it if its name is still free.
     async fn persist(&self, snapshot: &Arc<Snapshot>, name: Option<&str>) -> Result<()> {
-        let directory = snapshot.directory.path.clone();
-        blocking_io(move || Ok(rustix::fs::syncfs(fs::File::open(directory)?)?))
-            .await
-            .map_err(state_write_error)?;
+        // A power cut could empty the files of a copy. Shared files are as safe as they were in the sandbox.
+        if snapshot.is_copy {
+            self.host.layers.sync().await?;
+        }
         let mut listed = lock(&self.listed);
         if let Some(name) = name {
             check_name_is_free(&listed, &snapshot.facts.team, name)?;
         }
         self.host.store.put_snapshot(&snapshot.row(true)?)?;
-        self.host.store.sync()?;
+        if snapshot.is_copy {
+            self.host.store.sync()?;
+        } else {
+            self.host.layers.drop_after_sync(());
+        }
         listed.push(snapshot.clone());
         Ok(())
     }
@@ -255,7 +269,9 @@ impl Snapshots {
     }
 
     async fn save_and_store(&self, snapshot: &mut Snapshot, sandbox: &Arc<Sandbox>) -> Result<()> {
-        sandbox.while_frozen(snapshot.save(sandbox)).await?;
+        sandbox
+            .while_frozen(|activity| snapshot.save(sandbox, activity))
+            .await?;
         // The row now has the committed settings, which tell a later controller that the backend has finished.
         self.host.store.put_snapshot(&snapshot.row(false)?)
     }
@@ -333,10 +349,10 @@ impl Snapshots {
     async fn delete(&self, snapshot: &Snapshot) -> Result<()> {
         let id = &snapshot.facts.id;
         snapshot.delete_dir().await?;
-        snapshot.backend.remove_snapshot(id).await?;
+        snapshot.backend.remove_snapshot(&self.host, id).await?;
         self.host.store.delete_snapshot(id)?;
         // The last machine that uses the snapshot's image leaves it alone while the row exists, and may have gone just now.
-        snapshot.backend.remove_snapshot(id).await
+        snapshot.backend.remove_snapshot(&self.host, id).await
     }
 
     /// Finds a snapshot by its ID, or by its name in the principal's own team.
@@ -382,10 +398,13 @@ fn spec_for_forks(sandbox: &Sandbox) -> Spec {
     let mut spec = sandbox.current_spec();
     let mut ancestors = spec.original.ancestors;
     ancestors.push(sandbox.id.clone());
+    let was_mounted = spec.machine.mount.is_some();
+    let patches_since_ms = spec.original.patches_since_ms.unwrap_or(sandbox.created_ms);
     spec.original = Original {
         created_ms: Some(sandbox.created_ms),
-        was_mounted: spec.machine.mount.is_some(),
+        was_mounted,
         ancestors,
+        patches_since_ms: (!was_mounted).then_some(patches_since_ms),
     };
     spec.machine.mount = None;
     spec.machine.ephemeral = false;

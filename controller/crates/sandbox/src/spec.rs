@@ -1,6 +1,9 @@
 //! All that is needed to start a sandbox again. A spec is stored as JSON, so a change here is a change of format.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use sandboxctl_config::{
     GitSettings, LspSettings, NetworkSettings, Options, Permissions, WebSettings,
@@ -22,7 +25,7 @@ pub struct Spec {
     pub permissions: Permissions,
     #[serde(flatten)]
     pub machine: MachineSpec,
-    /// In a snapshot's spec, the sandbox that the snapshot was taken of.
+    /// The sandbox whose files a snapshot has, or that a sandbox's own files came from.
     #[serde(default)]
     pub original: Original,
     #[serde(flatten)]
@@ -131,6 +134,10 @@ pub struct Original {
     /// The IDs of that sandbox and of its ancestors.
     #[serde(default)]
     pub ancestors: Vec<String>,
+    /// When the first of the sandboxes whose changes belong in a patch was created. If absent, a new sandbox must record
+    /// where each of its repositories starts, which takes a search of the workspace.
+    #[serde(default)]
+    pub patches_since_ms: Option<i64>,
 }
 
 /// A host directory that is the workspace.
@@ -230,6 +237,42 @@ impl MachineSpec {
     /// The size of /dev/shm. Killing a process does not free it, so it must leave room for the command that would.
     pub fn shared_memory(&self) -> Option<u64> {
         self.memory.map(|bytes| bytes / 4)
+    }
+
+    /// The HOME that the profile sets, or else that of an image with these variables. With a mount the image's is ignored,
+    /// since commands run as another user.
+    pub fn configured_home(&self, image_env: &[String]) -> Option<String> {
+        if let Some(home) = self.env.get("HOME") {
+            return Some(home.clone());
+        }
+        if self.mount.is_some() {
+            return None;
+        }
+        let home = image_env
+            .iter()
+            .find_map(|variable| variable.strip_prefix("HOME="))?;
+        Some(home.to_owned())
+    }
+
+    /// The directories that stay writable when an image's root is read-only. `home` is the configured one.
+    pub fn writable_directories<'a>(&'a self, home: Option<&'a str>) -> [&'a Path; 3] {
+        let home = match home.map(Path::new) {
+            Some(home) if home.is_absolute() && home.parent().is_some() => home,
+            _ => Path::new(HOME),
+        };
+        [Path::new("/tmp"), home, &self.workspace]
+    }
+
+    /// [`Self::daemon_command`] for an image, in which the daemon starts as root. `home` is the configured one.
+    pub fn image_daemon_command(&self, home: Option<&str>) -> Vec<String> {
+        let mut command = self.daemon_command();
+        if let Some(user) = &self.user {
+            command.extend(["--user".to_owned(), user.clone()]);
+        }
+        if home.is_some() {
+            command.push("--keep-home".to_owned());
+        }
+        command
     }
 
     /// The daemon's path and the arguments that every backend gives it.

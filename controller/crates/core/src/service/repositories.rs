@@ -41,10 +41,7 @@ impl Service {
         let mut item = request.item.unwrap_or_default();
         let command = match &mut item.item {
             Some(Item::Patch(patch)) => {
-                // The repository of a mounted directory is read-only, so its HEAD is where the sandbox started.
-                patch.from_head = sandbox.spec.machine.mount.is_some();
-                patch.sandbox_created_ms = sandbox.created_ms;
-                patch.ancestors = sandbox.spec.original.ancestors.clone();
+                sandbox.describe_origin(patch);
                 "diff"
             }
             _ => "pull",

@@ -8,6 +8,8 @@ mod calls;
 mod embeddings;
 mod entry;
 mod history;
+mod images;
+mod layers;
 mod memories;
 mod sandboxes;
 mod schema;
@@ -318,12 +320,12 @@ mod tests {
     }
 
     #[test]
-    fn a_new_store_has_format_2_and_opens_again() {
+    fn a_new_store_has_format_3_and_opens_again() {
         let state = tempfile::tempdir().unwrap();
         for _ in 0..2 {
             let store = open(state.path()).unwrap();
             let format = store.query_one("PRAGMA user_version", [], |row| row.get::<_, u32>(0));
-            assert_eq!(format, Ok(2));
+            assert_eq!(format, Ok(3));
         }
     }
 

@@ -17,7 +17,7 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use super::{
     Backend, BackendFactory, BackendSpec, Capabilities, Host, MachineRequest, MachineSource,
-    MachineStatus, SandboxContext, SavedFiles, async_trait,
+    MachineStatus, SandboxContext, SavedFiles, SnapshotDirectory, async_trait,
 };
 use crate::{Daemon, MachineSpec};
 
@@ -134,7 +134,7 @@ impl Backend for Fake {
         self.run("remove").await
     }
 
-    async fn save_files(&self, _: &SandboxContext, _: &std::path::Path) -> Result<SavedFiles> {
+    async fn save_files(&self, _: &SandboxContext, _: &SnapshotDirectory) -> Result<SavedFiles> {
         self.run("save").await?;
         Ok(SavedFiles::default())
     }

@@ -34,12 +34,12 @@ pub use self::{
 };
 use crate::{Daemon, EmbeddedDaemon, MachineSpec};
 pub use crate::{
-    binary::{Binary, architecture},
+    binary::{Binary, architecture, require_architecture},
     host::{Host, blocking_io, state_write_error},
     host_paths::{expand_home, resolve_shareable, toolchain_program},
     layout::{
-        DAEMON, DEFAULT_PIDS, HOME, LINUX_CAPABILITIES, RUN, SOCKET, SYSTEM_DIRS, is_reserved,
-        is_system,
+        DAEMON, DEFAULT_PIDS, HOME, LINUX_CAPABILITIES, RUN, SOCKET, SYSTEM_DIRS, hosts_file,
+        is_reserved, is_system,
     },
     snapshots::MAX_SNAPSHOT_BYTES,
     spec::{BackendSpec, Mount, Owner},
@@ -71,6 +71,11 @@ pub trait BackendFactory: Send + Sync {
     /// Whether a caller's variables must be used alone, with none of the controller's own as defaults.
     fn is_host_env_complete(&self, _env: &HostEnv) -> bool {
         false
+    }
+
+    /// Whether a caller with these variables has installed or configured what the backend needs, working or not.
+    fn is_installed(&self, _env: &HostEnv) -> bool {
+        true
     }
 
     /// The trial sandboxes with which `doctor` tests the backend.
@@ -176,12 +181,30 @@ pub trait Backend: Send + Sync {
         self.stop(sandbox).await
     }
 
-    /// Copies the machine's files into a snapshot's `directory`. Needs [`Capabilities::snapshots`].
-    async fn save_files(&self, _sandbox: &SandboxContext, _directory: &Path) -> Result<SavedFiles> {
+    /// Whether `share_files` would work, and be quicker than `save_files`.
+    async fn can_share_files(&self, _sandbox: &SandboxContext) -> bool {
+        false
+    }
+
+    /// Gives a snapshot the files of a machine that is stopped, without copying them. They reach the disk in the background.
+    async fn share_files(
+        &self,
+        _sandbox: &SandboxContext,
+        _snapshot: &SnapshotDirectory,
+    ) -> Result<()> {
+        Err(Reason::Internal.because("the backend cannot share its files"))
+    }
+
+    /// Copies the files of a machine whose processes are frozen into a snapshot. Needs [`Capabilities::snapshots`].
+    async fn save_files(
+        &self,
+        _sandbox: &SandboxContext,
+        _snapshot: &SnapshotDirectory,
+    ) -> Result<SavedFiles> {
         Err(Reason::Internal.because("the backend cannot save its files"))
     }
 
-    /// Completes the snapshot `id`, and returns the settings of a machine that starts from it.
+    /// Completes the snapshot `id` after `save_files`, and returns the settings of a machine that starts from it.
     async fn commit_snapshot(
         &self,
         sandbox: &SandboxContext,
@@ -196,13 +219,18 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
+    /// The disk space of what a snapshot holds outside its directory, without the image that its sandbox started from.
+    async fn snapshot_size(&self, _host: &Host, _id: &str) -> Result<u64> {
+        Ok(0)
+    }
+
     /// The settings of the fork `id`, if they differ from those of its snapshot.
     fn fork_settings(&self, _id: &str) -> Result<Option<BackendSpec>> {
         Ok(None)
     }
 
     /// Deletes what the snapshot `id` holds outside its directory. Safe to repeat.
-    async fn remove_snapshot(&self, _id: &str) -> Result<()> {
+    async fn remove_snapshot(&self, _host: &Host, _id: &str) -> Result<()> {
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sandboxctl_config::BackendName;
 use sandboxctl_host::progress::ProgressReporter;
 use sandboxd_proto::{Reason, Result};
 
@@ -84,6 +85,12 @@ impl Backends {
         let mut env = self.host_env();
         env.extend(caller);
         env
+    }
+
+    /// Whether a caller with these variables has the container engine that runs images by default.
+    pub(crate) fn has_engine(&self, env: &HostEnv) -> bool {
+        self.factory(BackendName::ENGINE.as_str())
+            .is_ok_and(|factory| factory.is_installed(env))
     }
 
     /// The builder of the first backend that has one. Each line of a build goes to `progress`.

@@ -76,6 +76,22 @@ impl MachineRequest {
         spec.working_directory = directory;
     }
 
+    /// Sets the workspace and the working directory of an image whose WORKDIR is `workdir`. The workspace defaults to that,
+    /// unless it is `/`. See [`Self::keep_host_path`] for `can_link`.
+    pub fn place_image_workspace(
+        &self,
+        spec: &mut MachineSpec,
+        workdir: Option<&str>,
+        can_link: impl Fn(&Path) -> bool,
+    ) {
+        let default = match workdir.map(Path::new) {
+            Some(workdir) if workdir.is_absolute() && workdir.parent().is_some() => workdir,
+            _ => Path::new(layout::WORKSPACE),
+        };
+        self.place_workspace(spec, default, |_| true);
+        self.keep_host_path(spec, |path| !self.settings.read_only_root && can_link(path));
+    }
+
     /// Moves a mounted workspace to its host path, and makes its usual path a symbolic link to that.
     ///
     /// Absolute paths in the directory, such as those of a virtual environment, then hold on both sides. `can_link` says whether

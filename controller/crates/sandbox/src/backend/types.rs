@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use sandboxd_proto::{Failure, Result, controller::CreateRequest};
+use sandboxd_proto::{
+    Failure, Result,
+    controller::{CreateRequest, Sandbox},
+};
 use tonic::async_trait;
 
 /// A caller's environment variables that locate its engine, cluster and toolchains. None enters a sandbox.
@@ -91,6 +94,8 @@ pub struct StoredSettings<'a> {
     pub image: Option<&'a str>,
     pub runtime: Option<&'a str>,
     pub read_only_root: bool,
+    /// Where the users of a `local` sandbox's image come from.
+    pub user_mode: Option<&'static str>,
 }
 
 /// The API's fields that say where a machine is.
@@ -115,6 +120,8 @@ pub enum MachineSource<'a> {
 
 /// A snapshot's directory in the controller's state.
 pub struct SnapshotDirectory {
+    /// The snapshot's ID.
+    pub id: String,
     pub path: PathBuf,
     /// Held during a copy by a user other than root, who must briefly change modes to read some files.
     pub copy_lock: tokio::sync::Mutex<()>,
@@ -127,6 +134,8 @@ pub struct SavedFiles {
     pub workspace: Option<WorkspaceCopy>,
     /// The machine's directories that were archived one by one.
     pub volumes: Vec<PathBuf>,
+    /// Nothing had to be copied after all.
+    pub is_shared: bool,
 }
 
 #[derive(Clone)]
@@ -140,8 +149,8 @@ pub struct Probe {
     /// The name of the check. The backend counts as working if a check with its own name passes.
     pub check: &'static str,
     pub request: CreateRequest,
-    /// What to report if the sandbox starts.
-    pub success: String,
+    /// Says what to report if the sandbox starts.
+    pub success: Box<dyn Fn(&Sandbox) -> String>,
     /// Adds context or a fix to the failure if it does not.
     pub diagnose: Box<dyn Fn(Failure) -> Failure>,
     /// Checks to make only if this one passes.

@@ -251,19 +251,20 @@ impl Sandboxes {
         if let Some(snapshot) = snapshot {
             snapshot.fill_request(&mut request)?;
         }
-        let profile = match options.profile {
+        let mut profile = match options.profile {
             Some(profile) => profile,
             None => config::load(
                 &self.host.home.config,
                 request.profile.as_deref().unwrap_or(DEFAULT_PROFILE),
             )?,
         };
+        self.host.look_for_engine(principal, &request, &mut profile);
         let mut merged =
             SandboxRequest::new(principal, request, profile, &*self.host.tool_validator)?;
         merged.complete_host_env(&self.host);
         (options.validate_tools)(merged.unresolved_spec(), &merged.machine.origins)?;
         if let Some(snapshot) = snapshot {
-            merged.start_from(&snapshot.spec.machine);
+            merged.start_from(&snapshot.spec);
         }
         Ok(merged)
     }

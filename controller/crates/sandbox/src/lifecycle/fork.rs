@@ -22,6 +22,7 @@ impl Sandboxes {
         original: &Arc<Sandbox>,
         request: ForkRequest,
     ) -> Result<Vec<Arc<Sandbox>>> {
+        let _snapshotting = original.begin_snapshot();
         let count = request.count.max(1);
         let max_sandboxes = self.max_sandboxes()?;
         // The last fork has the longest name.

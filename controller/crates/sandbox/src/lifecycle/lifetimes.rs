@@ -110,6 +110,8 @@ fn time_until(time_ms: i64) -> Duration {
 pub(crate) struct Usage {
     /// How many [`InUse`] guards exist.
     pub users: usize,
+    /// How many of those users are taking a snapshot, or waiting to.
+    pub snapshots: usize,
     last_used: Instant,
 }
 
@@ -117,6 +119,7 @@ impl Default for Usage {
     fn default() -> Self {
         Self {
             users: 0,
+            snapshots: 0,
             last_used: Instant::now(),
         }
     }

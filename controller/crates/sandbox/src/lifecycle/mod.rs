@@ -16,6 +16,7 @@ mod lifetimes;
 mod pause;
 mod remove;
 mod repositories;
+mod share;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ pub(crate) use self::{
     connect::{Connection, Origin},
     create::Identity,
     lifetimes::{Life, Usage},
+    pause::Activity,
     state::{Event, State},
 };
 pub use self::{

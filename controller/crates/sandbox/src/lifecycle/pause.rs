@@ -12,6 +12,16 @@ use crate::{Clock, Sandbox, with_timeout};
 /// How long a snapshot waits for a copy or a clone into the sandbox.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// What a frozen sandbox has going on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Activity {
+    /// The daemon does not run.
+    Stopped,
+    /// The daemon runs, and a restart would lose nothing.
+    Idle,
+    Busy,
+}
+
 impl Sandbox {
     pub async fn set_paused(self: &Arc<Self>, principal: &Principal, paused: bool) -> Result<()> {
         let _pausing = self.locks.pause.write().await;
@@ -61,9 +71,9 @@ impl Sandbox {
     }
 
     /// Runs `work` while the sandbox's processes are frozen, and while calls and removals wait.
-    pub(crate) async fn while_frozen<T>(
+    pub(crate) async fn while_frozen<T, F: Future<Output = Result<T>>>(
         self: &Arc<Self>,
-        work: impl Future<Output = Result<T>>,
+        work: impl FnOnce(Activity) -> F,
     ) -> Result<T> {
         let still_writing = || {
             Reason::TimedOut
@@ -79,17 +89,19 @@ impl Sandbox {
             return Err(self.removed_error());
         }
         let _stopped_clock = self.clock.stop_briefly();
-        let is_paused = self.life().paused;
-        let daemon = match self.running_daemon().await? {
-            Some(daemon) if !is_paused => daemon,
-            _ => return work.await,
+        let Some(daemon) = self.running_daemon().await? else {
+            return work(Activity::Stopped).await;
         };
-        let outcome = match daemon.freeze_briefly().await {
-            Ok(()) => work.await,
+        let is_brief = !self.life().paused;
+        let outcome = match daemon.freeze(is_brief).await {
+            Ok(frozen) if frozen.idle => work(Activity::Idle).await,
+            Ok(_) => work(Activity::Busy).await,
             Err(failure) => Err(failure),
         };
-        // If this fails the connection is gone, which also ends a brief freeze.
-        let _ = daemon.set_frozen(false).await;
+        if is_brief {
+            // If this fails the connection is gone, which also ends a brief freeze.
+            let _ = daemon.set_frozen(false).await;
+        }
         outcome
     }
 }

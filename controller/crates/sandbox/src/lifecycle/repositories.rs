@@ -13,6 +13,15 @@ use crate::{Clock, Sandbox, backend::StopMode, snapshots::Snapshot, with_timeout
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Sandbox {
+    /// Tells the daemon, in a request for a patch, which changes are this sandbox's own.
+    pub fn describe_origin(&self, patch: &mut Patch) {
+        let original = self.current_spec().original;
+        // The repository of a mounted directory is read-only, so its HEAD is where the sandbox started.
+        patch.from_head = self.spec.machine.mount.is_some();
+        patch.sandbox_created_ms = original.patches_since_ms.unwrap_or(self.created_ms);
+        patch.ancestors = original.ancestors;
+    }
+
     #[tracing::instrument(level = "debug", skip_all)]
     pub(super) async fn record_repositories(
         self: &Arc<Self>,
@@ -21,6 +30,10 @@ impl Sandbox {
         // A mounted repository is the user's own, and that of an unmanaged machine may be. Nothing is written there.
         if self.capabilities().stop_mode == StopMode::Unmanaged || self.spec.machine.mount.is_some()
         {
+            return Ok(());
+        }
+        // The repositories are read just as in the sandbox that they came from.
+        if snapshot.is_some_and(|snapshot| snapshot.spec.original.patches_since_ms.is_some()) {
             return Ok(());
         }
         let request = MarkAllRequest {

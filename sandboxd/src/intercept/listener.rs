@@ -1,4 +1,4 @@
-//! The seccomp filter that suspends system calls, and the descriptor on which they are received and answered.
+//! The descriptor on which suspended system calls are received and answered.
 #![allow(unsafe_code, reason = "seccomp notifications have no safe wrapper")]
 
 use std::{
@@ -11,26 +11,19 @@ use libc::{c_long, seccomp_notif, sock_filter};
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use rustix::{fs::FileType, io::Errno};
 
-use super::request::{ALWAYS_INTERCEPTED, OPEN_CALLS};
-
-/// The flags with which `open` can change or create a file. `O_TRUNC` empties a file even with `O_RDONLY`.
-const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
-/// With these, `open` gives no access to a file, or makes one that has no name. That name is checked when it is linked.
-const HARMLESS_FLAGS: i32 = libc::O_PATH | (libc::O_TMPFILE & !libc::O_DIRECTORY);
 /// Runs the broker on the caller's own core, from Linux 6.6. The `libc` crate does not have this flag.
 const SYNC_WAKE_UP: u64 = 1;
 
-pub(super) struct Listener {
+pub(crate) struct Listener {
     descriptor: OwnedFd,
     /// Once a call has been received, only a fatal signal interrupts it.
     is_uninterruptible: bool,
 }
 
 impl Listener {
-    /// Installs the filter on the calling thread.
-    pub(super) fn install() -> io::Result<Self> {
+    /// Installs a filter on the calling thread. A thread can have only one filter with a listener.
+    pub(crate) fn install(mut steps: Vec<sock_filter>) -> io::Result<Self> {
         nix::sys::prctl::set_no_new_privs()?;
-        let mut steps = program();
         let program = libc::sock_fprog {
             len: steps.len() as u16,
             filter: steps.as_mut_ptr(),
@@ -70,7 +63,7 @@ impl Listener {
     }
 
     /// Waits for the next call. This fails if its caller was killed or interrupted meanwhile.
-    pub(super) fn receive(&self) -> Result<seccomp_notif, Errno> {
+    pub(crate) fn receive(&self) -> Result<seccomp_notif, Errno> {
         let data = libc::seccomp_data {
             nr: 0,
             arch: 0,
@@ -89,7 +82,7 @@ impl Listener {
     }
 
     /// Whether a call arrives within `timeout`.
-    pub(super) fn has_call_within(&self, timeout: Duration) -> bool {
+    pub(crate) fn has_call_within(&self, timeout: Duration) -> bool {
         let mut descriptors = [PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN)];
         nix::poll::poll(
             &mut descriptors,
@@ -98,13 +91,13 @@ impl Listener {
     }
 
     /// Whether the caller still waits for its answer.
-    pub(super) fn is_waiting(&self, mut id: u64) -> bool {
+    pub(crate) fn is_waiting(&self, mut id: u64) -> bool {
         // SAFETY: this request reads one `u64`.
         unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut id) }.is_ok()
     }
 
     /// Ends a call with a result or with an error. A caller that has died needs no answer.
-    pub(super) fn answer(&self, id: u64, outcome: Result<c_long, Errno>) {
+    pub(crate) fn answer(&self, id: u64, outcome: Result<c_long, Errno>) {
         let error = outcome.err().map_or(0, |errno| -errno.raw_os_error());
         let mut response = libc::seccomp_notif_resp {
             id,
@@ -116,11 +109,23 @@ impl Listener {
         let _ = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
+    /// Lets the kernel make the call. The caller can change its arguments first, so this is no way to enforce a check of a path.
+    pub(crate) fn proceed(&self, id: u64) {
+        let mut response = libc::seccomp_notif_resp {
+            id,
+            val: 0,
+            error: 0,
+            flags: libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
+        };
+        // SAFETY: this request reads one `seccomp_notif_resp`.
+        let _ = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+    }
+
     /// Ends a call to `open` by giving the caller `file`.
     ///
     /// The broker closes its own copy of a regular file before the caller goes on. Otherwise a caller that writes a program
     /// and runs it at once would fail with `ETXTBSY`. That takes two steps, between which no signal may interrupt the call.
-    pub(super) fn answer_with_file(&self, id: u64, file: OwnedFd, close_on_exec: bool) {
+    pub(crate) fn answer_with_file(&self, id: u64, file: OwnedFd, close_on_exec: bool) {
         let closes_first = self.is_uninterruptible
             && super::resolve::file_type(&file).is_ok_and(FileType::is_file);
         let mut request = libc::seccomp_notif_addfd {
@@ -169,78 +174,5 @@ fn checked(result: c_long) -> Result<c_long, Errno> {
         Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw()))
     } else {
         Ok(result)
-    }
-}
-
-/// The filter. It relies on the one in [`crate::seccomp`] to refuse other architectures, `openat2` and io_uring.
-fn program() -> Vec<sock_filter> {
-    let notify = give(libc::SECCOMP_RET_USER_NOTIF);
-    let allow = give(libc::SECCOMP_RET_ALLOW);
-    let mut program = vec![load(std::mem::offset_of!(libc::seccomp_data, nr))];
-    for call in ALWAYS_INTERCEPTED {
-        program.extend(when_equal(*call, &[notify]));
-    }
-    for (call, flags_index) in OPEN_CALLS {
-        let steps = [
-            load_argument(*flags_index),
-            skip_unless(libc::BPF_JSET, HARMLESS_FLAGS as u32, 1),
-            allow,
-            skip_unless(libc::BPF_JSET, WRITE_FLAGS as u32, 1),
-            notify,
-            allow,
-        ];
-        program.extend(when_equal(*call, &steps));
-    }
-    // The broker cannot read the memory of a process that is not dumpable, such as ssh-agent. So that request is ignored.
-    let report_success = give(libc::SECCOMP_RET_ERRNO);
-    let steps = [
-        load_argument(0),
-        skip_unless(libc::BPF_JEQ, libc::PR_SET_DUMPABLE as u32, 1),
-        report_success,
-        allow,
-    ];
-    program.extend(when_equal(libc::SYS_prctl, &steps));
-    program.push(allow);
-    program
-}
-
-/// Runs `steps`, which must end the filter, if the loaded value is `call`.
-fn when_equal(call: c_long, steps: &[sock_filter]) -> Vec<sock_filter> {
-    [
-        &[skip_unless(libc::BPF_JEQ, call as u32, steps.len() as u8)],
-        steps,
-    ]
-    .concat()
-}
-
-fn skip_unless(test: u32, value: u32, steps: u8) -> sock_filter {
-    sock_filter {
-        code: (libc::BPF_JMP | test | libc::BPF_K) as u16,
-        jt: 0,
-        jf: steps,
-        k: value,
-    }
-}
-
-/// Loads the low half of an argument, on a little-endian machine.
-fn load_argument(index: usize) -> sock_filter {
-    load(std::mem::offset_of!(libc::seccomp_data, args) + index * size_of::<u64>())
-}
-
-fn load(offset: usize) -> sock_filter {
-    sock_filter {
-        code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16,
-        jt: 0,
-        jf: 0,
-        k: offset as u32,
-    }
-}
-
-fn give(action: u32) -> sock_filter {
-    sock_filter {
-        code: (libc::BPF_RET | libc::BPF_K) as u16,
-        jt: 0,
-        jf: 0,
-        k: action,
     }
 }

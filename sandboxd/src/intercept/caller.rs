@@ -1,4 +1,4 @@
-//! The thread whose system call the broker is making.
+//! The thread whose system call a broker is making.
 
 use std::{
     ffi::OsString,
@@ -24,7 +24,7 @@ const PATH_MAX: usize = libc::PATH_MAX as usize;
 static DAEMON_MEMORY: OnceLock<File> = OnceLock::new();
 
 /// Call this before any command runs: the daemon is dumpable for a moment.
-pub(super) fn open_daemon_memory() -> io::Result<()> {
+pub(crate) fn open_daemon_memory() -> io::Result<()> {
     prctl::set_dumpable(true)?;
     let memory = File::open("/proc/self/mem");
     prctl::set_dumpable(false)?;
@@ -32,14 +32,22 @@ pub(super) fn open_daemon_memory() -> io::Result<()> {
     Ok(())
 }
 
+pub(crate) struct Credentials {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    /// The effective capabilities, as a bit mask.
+    pub capabilities: u64,
+}
+
 #[derive(Clone, Copy)]
-pub(super) struct Caller {
+pub(crate) struct Caller {
     pub thread_id: u32,
 }
 
 impl Caller {
     /// Copies a path out of the caller's memory. Container engines may forbid `process_vm_readv`, so this uses `/proc`.
-    pub(super) fn read_path(self, address: u64) -> Result<OsString, Errno> {
+    pub(crate) fn read_path(self, address: u64) -> Result<OsString, Errno> {
         let opened = File::open(format!("/proc/{}/mem", self.thread_id));
         let memory = match &opened {
             Ok(memory) => memory,
@@ -63,7 +71,7 @@ impl Caller {
     }
 
     /// What one of the caller's descriptors refers to, or for `AT_FDCWD` its working directory.
-    pub(super) fn descriptor(self, number: i32) -> Result<OwnedFd, Errno> {
+    pub(crate) fn descriptor(self, number: i32) -> Result<OwnedFd, Errno> {
         let link = match number {
             libc::AT_FDCWD => format!("/proc/{}/cwd", self.thread_id),
             _ => format!("/proc/{}/fd/{number}", self.thread_id),
@@ -74,7 +82,7 @@ impl Caller {
         }
     }
 
-    pub(super) fn umask(self) -> Result<Mode, Errno> {
+    pub(crate) fn umask(self) -> Result<Mode, Errno> {
         // The mask is on the second line.
         let mut start = [0; 256];
         let mut status =
@@ -90,8 +98,25 @@ impl Caller {
             .map_err(|_| Errno::SRCH)
     }
 
+    /// The IDs and capabilities with which the caller accesses files.
+    pub(crate) fn credentials(self) -> Option<Credentials> {
+        let status = fs::read(format!("/proc/{}/status", self.thread_id)).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let field = |name: &str| {
+            let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+            Some(line.split_whitespace())
+        };
+        // The ID for file access follows the real, the effective and the saved one.
+        Some(Credentials {
+            uid: field("Uid:")?.nth(3)?.parse().ok()?,
+            gid: field("Gid:")?.nth(3)?.parse().ok()?,
+            groups: field("Groups:")?.flat_map(str::parse).collect(),
+            capabilities: u64::from_str_radix(field("CapEff:")?.next()?, 16).ok()?,
+        })
+    }
+
     /// The path of the terminal that `/dev/tty` stands for in the caller.
-    pub(super) fn terminal(self) -> Result<String, Errno> {
+    pub(crate) fn terminal(self) -> Result<String, Errno> {
         let stat = fs::read(format!("/proc/{}/stat", self.thread_id)).map_err(|_| Errno::SRCH)?;
         let stat = String::from_utf8_lossy(&stat);
         let (_, after_name) = stat.rsplit_once(')').ok_or(Errno::SRCH)?;
@@ -106,7 +131,7 @@ impl Caller {
     }
 
     /// Whether a signal waits for this thread to leave the kernel.
-    pub(super) fn has_pending_signal(self) -> bool {
+    pub(crate) fn has_pending_signal(self) -> bool {
         let status = fs::read(format!("/proc/{}/status", self.thread_id)).unwrap_or_default();
         let status = String::from_utf8_lossy(&status);
         let field = |name: &str| {
@@ -126,12 +151,12 @@ impl Caller {
         (signals("SigPnd:") | for_process) & !signals("SigBlk:") != 0
     }
 
-    pub(super) fn is_daemon(self) -> bool {
+    pub(crate) fn is_daemon(self) -> bool {
         Path::new(&format!("/proc/self/task/{}", self.thread_id)).exists()
     }
 
     /// Explains a refusal on the caller's standard error, since an error number cannot say why.
-    pub(super) fn write_to_stderr(self, message: &str) {
+    pub(crate) fn write_to_stderr(self, message: &str) {
         let Ok(stderr) = self.descriptor(libc::STDERR_FILENO) else {
             return;
         };

@@ -25,18 +25,18 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 const DIRECTORY: OFlags = HANDLE.union(OFlags::DIRECTORY);
 
 /// A name in a directory. A file may or may not be there.
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub directory: OwnedFd,
     /// The name keeps the trailing slash of the path, so that the kernel gives the errors that go with one.
     pub name: OsString,
 }
 
 impl Entry {
-    pub(super) fn stat(&self) -> Result<Stat, Errno> {
+    pub(crate) fn stat(&self) -> Result<Stat, Errno> {
         fs::statat(&self.directory, self.bare_name(), AtFlags::SYMLINK_NOFOLLOW)
     }
 
-    pub(super) fn open_path(&self) -> Result<OwnedFd, Errno> {
+    pub(crate) fn open_path(&self) -> Result<OwnedFd, Errno> {
         fs::openat(
             &self.directory,
             self.bare_name(),
@@ -45,11 +45,11 @@ impl Entry {
         )
     }
 
-    pub(super) fn path(&self) -> Result<PathBuf, Errno> {
+    pub(crate) fn path(&self) -> Result<PathBuf, Errno> {
         Ok(real_path(&self.directory)?.join(self.bare_name()))
     }
 
-    fn bare_name(&self) -> &OsStr {
+    pub(crate) fn bare_name(&self) -> &OsStr {
         OsStr::from_bytes(
             self.name
                 .as_bytes()
@@ -60,18 +60,18 @@ impl Entry {
 }
 
 /// Where a path leads.
-pub(super) enum Resolved {
+pub(crate) enum Resolved {
     Existing(OwnedFd),
     Missing(Entry),
 }
 
-pub(super) struct Resolver {
+pub(crate) struct Resolver {
     caller: Caller,
     links_followed: u32,
 }
 
 impl Resolver {
-    pub(super) fn new(caller: Caller) -> Self {
+    pub(crate) fn new(caller: Caller) -> Self {
         Self {
             caller,
             links_followed: 0,
@@ -79,7 +79,7 @@ impl Resolver {
     }
 
     /// Resolves all but the last name of a path.
-    pub(super) fn entry(&mut self, at: &PathAt) -> Result<Entry, Errno> {
+    pub(crate) fn entry(&mut self, at: &PathAt) -> Result<Entry, Errno> {
         let is_absolute = at.path.as_bytes().starts_with(b"/");
         let start = if is_absolute {
             root()?
@@ -90,7 +90,7 @@ impl Resolver {
     }
 
     /// Resolves the last name too. With `follow`, a symbolic link there is followed.
-    pub(super) fn finish(&mut self, entry: Entry, follow: bool) -> Result<Resolved, Errno> {
+    pub(crate) fn finish(&mut self, entry: Entry, follow: bool) -> Result<Resolved, Errno> {
         let must_be_dir = entry.name.as_bytes().ends_with(b"/");
         let file = match entry.open_path() {
             Err(Errno::NOENT) => return Ok(Resolved::Missing(entry)),
@@ -111,7 +111,7 @@ impl Resolver {
     }
 
     /// Refuses a file in the daemon's own part of `/proc`, unless the daemon itself asks.
-    pub(super) fn refuse_daemon_internals(&self, file: &OwnedFd) -> Result<(), Errno> {
+    pub(crate) fn refuse_daemon_internals(&self, file: &OwnedFd) -> Result<(), Errno> {
         if !is_on_proc(file)? {
             return Ok(());
         }
@@ -201,15 +201,15 @@ impl Resolver {
 }
 
 /// A path that leads to exactly this open file.
-pub(super) fn proc_fd_path(file: &OwnedFd) -> String {
+pub(crate) fn proc_fd_path(file: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-pub(super) fn real_path(file: &OwnedFd) -> Result<PathBuf, Errno> {
+pub(crate) fn real_path(file: &OwnedFd) -> Result<PathBuf, Errno> {
     Ok(OsString::from_vec(fs::readlink(proc_fd_path(file), Vec::new())?.into_bytes()).into())
 }
 
-pub(super) fn file_type(file: impl AsFd) -> Result<FileType, Errno> {
+pub(crate) fn file_type(file: impl AsFd) -> Result<FileType, Errno> {
     Ok(FileType::from_raw_mode(fs::fstat(file)?.st_mode))
 }
 

@@ -10,16 +10,22 @@ use rustix::{
 
 use super::caller::Caller;
 
-/// The calls that always make a name or change a file. Only x86-64 still has the forms without `at`.
-pub(super) const ALWAYS_INTERCEPTED: &[c_long] = &[
+/// The calls that rename. Only x86-64 still has the forms without `at`.
+pub(crate) const RENAME_CALLS: &[c_long] = &[
+    libc::SYS_renameat2,
+    #[cfg(not(target_arch = "riscv64"))]
+    SYS_RENAMEAT,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rename,
+];
+
+/// The other calls that always make a name or change a file.
+pub(crate) const NAMING_CALLS: &[c_long] = &[
     libc::SYS_linkat,
     libc::SYS_mkdirat,
     libc::SYS_mknodat,
-    libc::SYS_renameat2,
     libc::SYS_symlinkat,
     libc::SYS_truncate,
-    #[cfg(not(target_arch = "riscv64"))]
-    SYS_RENAMEAT,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_creat,
     #[cfg(target_arch = "x86_64")]
@@ -29,13 +35,11 @@ pub(super) const ALWAYS_INTERCEPTED: &[c_long] = &[
     #[cfg(target_arch = "x86_64")]
     libc::SYS_mknod,
     #[cfg(target_arch = "x86_64")]
-    libc::SYS_rename,
-    #[cfg(target_arch = "x86_64")]
     libc::SYS_symlink,
 ];
 
 /// The calls that open a file, each with the position of its flags.
-pub(super) const OPEN_CALLS: &[(c_long, usize)] = &[
+pub(crate) const OPEN_CALLS: &[(c_long, usize)] = &[
     (libc::SYS_openat, 2),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_open, 1),
@@ -50,12 +54,12 @@ const SYS_RENAMEAT: c_long = if cfg!(target_arch = "x86_64") {
 };
 
 /// A path, and the caller's descriptor of the directory that it is relative to.
-pub(super) struct PathAt {
+pub(crate) struct PathAt {
     pub directory: i32,
     pub path: OsString,
 }
 
-pub(super) enum Request {
+pub(crate) enum Request {
     Open {
         at: PathAt,
         flags: OFlags,
@@ -91,7 +95,7 @@ pub(super) enum Request {
 }
 
 impl Request {
-    pub(super) fn decode(call: &seccomp_data, caller: Caller) -> Result<Self, Errno> {
+    pub(crate) fn decode(call: &seccomp_data, caller: Caller) -> Result<Self, Errno> {
         let args = call.args;
         let path = |index: usize| {
             Ok::<_, Errno>(PathAt {

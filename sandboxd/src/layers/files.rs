@@ -1,0 +1,105 @@
+//! The attributes of the files in a layer, and the marks with which overlayfs hides lower files.
+
+use std::{
+    ffi::CStr,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags, Stat, Timespec, Timestamps, XattrFlags},
+    io::Errno,
+    path::Arg,
+    process::{Gid, Uid},
+};
+
+/// The extended attributes that overlayfs keeps for itself start with this.
+pub(super) const OVERLAY_PREFIX: &[u8] = b"user.overlay.";
+const OPAQUE: &CStr = c"user.overlay.opaque";
+const ORIGIN: &CStr = c"user.overlay.origin";
+
+pub(crate) fn open_directory(parent: impl AsFd, name: impl Arg) -> Result<OwnedFd, Errno> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    fs::openat(parent, name, flags, Mode::empty())
+}
+
+pub(super) fn is_whiteout(stat: &Stat) -> bool {
+    FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == 0
+}
+
+/// Hides `name` of the lower layers.
+pub(super) fn add_whiteout(directory: &OwnedFd, name: impl Arg) -> Result<(), Errno> {
+    fs::mknodat(directory, name, FileType::CharacterDevice, Mode::empty(), 0)?;
+    // If no other layer has this directory, overlayfs lists its whiteouts as files unless it has this attribute.
+    fs::fsetxattr(directory, ORIGIN, b"", XattrFlags::empty())
+}
+
+/// Whether a directory hides all that the lower layers have in it.
+pub(super) fn is_opaque(directory: &OwnedFd) -> bool {
+    let mut value = [0];
+    fs::fgetxattr(directory, OPAQUE, &mut value) == Ok(1) && value == *b"y"
+}
+
+pub(super) fn make_opaque(directory: &OwnedFd) -> Result<(), Errno> {
+    fs::fsetxattr(directory, OPAQUE, b"y", XattrFlags::empty())
+}
+
+/// Gives `to` the owner, extended attributes, mode and times of `from`, whose status is `stat`.
+pub(crate) fn copy_attributes(from: impl AsFd, stat: &Stat, to: impl AsFd) -> Result<(), Errno> {
+    // A change of owner clears the setuid bits and the file's capabilities, so it comes first.
+    let (uid, gid) = owner(stat);
+    fs::fchown(&to, Some(uid), Some(gid))?;
+    copy_extended_attributes(from, &to)?;
+    fs::fchmod(&to, Mode::from_raw_mode(stat.st_mode))?;
+    fs::futimens(&to, &times(stat))
+}
+
+/// Gives a symbolic link, a pipe or a socket the owner and times in `stat`.
+pub(super) fn copy_attributes_at(
+    directory: &OwnedFd,
+    name: &CStr,
+    stat: &Stat,
+) -> Result<(), Errno> {
+    let (uid, gid) = owner(stat);
+    fs::chownat(
+        directory,
+        name,
+        Some(uid),
+        Some(gid),
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?;
+    fs::utimensat(directory, name, &times(stat), AtFlags::SYMLINK_NOFOLLOW)
+}
+
+fn copy_extended_attributes(from: impl AsFd, to: impl AsFd) -> Result<(), Errno> {
+    let mut names = match fs::flistxattr(&from, &mut [0_u8; 0]) {
+        Ok(0) | Err(Errno::NOTSUP) => return Ok(()),
+        length => vec![0_u8; length?],
+    };
+    let length = fs::flistxattr(&from, &mut names[..])?;
+    for name in names[..length].split(|byte| *byte == 0) {
+        // Security labels are the host's to assign.
+        let is_files_own = name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_");
+        if !is_files_own || name.starts_with(OVERLAY_PREFIX) {
+            continue;
+        }
+        let mut value = vec![0_u8; fs::fgetxattr(&from, name, &mut [0_u8; 0])?];
+        let length = fs::fgetxattr(&from, name, &mut value[..])?;
+        fs::fsetxattr(&to, name, &value[..length], XattrFlags::empty())?;
+    }
+    Ok(())
+}
+
+fn owner(stat: &Stat) -> (Uid, Gid) {
+    (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid))
+}
+
+fn times(stat: &Stat) -> Timestamps {
+    let modified = Timespec {
+        tv_sec: stat.st_mtime,
+        tv_nsec: stat.st_mtime_nsec as _,
+    };
+    Timestamps {
+        last_access: modified,
+        last_modification: modified,
+    }
+}

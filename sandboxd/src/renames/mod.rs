@@ -1,0 +1,225 @@
+//! Lets programs rename the directories of an overlay's lower layers.
+//!
+//! An overlay that is mounted in a user namespace refuses that with `EXDEV`, which breaks `git mv` and `os.rename` after a
+//! snapshot. So a seccomp filter sends each rename to a broker thread. The kernel still renames files. For a directory,
+//! the broker makes the call with the caller's credentials, and moves the [`directory`] itself if the overlay refuses.
+//!
+//! The broker is the only thread that keeps the capabilities for this.
+
+mod directory;
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    panic,
+    sync::{Mutex, TryLockError, mpsc},
+    thread,
+    time::Duration,
+};
+
+use libc::{c_long, seccomp_notif, sock_filter};
+use nix::unistd;
+use rustix::{
+    fs::{self, AtFlags, FileType, RenameFlags, StatxFlags},
+    io::Errno,
+    process::Gid,
+    thread::{CapabilitySet, capabilities, set_capabilities},
+};
+use sandboxd_proto::{Failure, Reason, Result};
+
+use crate::{
+    intercept::{
+        bpf::{give, load, load_argument, skip_unless, when_equal},
+        caller::{Caller, Credentials},
+        listener::Listener,
+        request::{PathAt, RENAME_CALLS, Request},
+        resolve::{Entry, Resolver},
+    },
+    lock,
+};
+
+/// What the broker needs to read any caller's paths, and to move any user's files.
+pub(crate) const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::SYS_PTRACE);
+
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// Held while the broker moves a directory.
+static MOVING: Mutex<()> = Mutex::new(());
+
+/// Call this before any other thread starts. Every later thread and process inherits the filter, and none of the broker's
+/// capabilities. `has_other_users` says whether a caller can have other IDs than the daemon.
+pub(crate) fn start(has_other_users: bool) -> Result<()> {
+    let error = |error: io::Error| {
+        let message = Failure::io("intercept renames with seccomp notifications", error).message;
+        Reason::Setup
+            .because(message)
+            .hint("run the controller outside any sandbox that uses them too")
+    };
+    // The broker's thread starts before the filter is installed, so that its own calls are not sent to it.
+    let (sender, receiver) = mpsc::channel();
+    let run = move || {
+        if let Ok(listener) = receiver.recv() {
+            serve(&listener, has_other_users);
+        }
+    };
+    thread::Builder::new().spawn(run).map_err(error)?;
+    drop_broker_capabilities().map_err(error)?;
+    sender
+        .send(Listener::install(filter()).map_err(error)?)
+        .map_err(|error| Reason::Internal.because(error.to_string()))
+}
+
+/// Returns once no directory is half moved.
+pub(crate) async fn wait_until_settled() {
+    while matches!(MOVING.try_lock(), Err(TryLockError::WouldBlock)) {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// The jail passes the broker's capabilities in the inheritable set. The bounding set has those that commands may have.
+fn drop_broker_capabilities() -> io::Result<()> {
+    let mut sets = capabilities(None)?;
+    for capability in sets.inheritable {
+        if !rustix::thread::capability_is_in_bounding_set(capability)? {
+            sets.permitted.remove(capability);
+            sets.effective.remove(capability);
+        }
+    }
+    sets.inheritable = CapabilitySet::empty();
+    Ok(set_capabilities(None, sets)?)
+}
+
+/// Selects the renames, and the calls that may set a resource limit of another process.
+fn filter() -> Vec<sock_filter> {
+    let notify = give(libc::SECCOMP_RET_USER_NOTIF);
+    let allow = give(libc::SECCOMP_RET_ALLOW);
+    let mut program = vec![load(std::mem::offset_of!(libc::seccomp_data, nr))];
+    for call in RENAME_CALLS {
+        program.extend(when_equal(*call, &[notify]));
+    }
+    let unless_own_limit = [
+        load_argument(0),
+        skip_unless(libc::BPF_JEQ, 0, 1),
+        allow,
+        notify,
+    ];
+    program.extend(when_equal(libc::SYS_prlimit64, &unless_own_limit));
+    program.push(allow);
+    program
+}
+
+fn serve(listener: &Listener, has_other_users: bool) -> ! {
+    // The thread has inherited the sandbox's user for file access.
+    act_as_broker();
+    loop {
+        let Ok(call) = listener.receive() else {
+            continue;
+        };
+        let outcome = panic::catch_unwind(|| handle(&call, has_other_users));
+        match outcome.unwrap_or(Some(Err(Errno::IO))) {
+            Some(result) => listener.answer(call.id, result.map(|()| 0)),
+            None => listener.proceed(call.id),
+        }
+    }
+}
+
+/// Returns the call's result, or `None` to leave the call to the kernel.
+fn handle(call: &seccomp_notif, has_other_users: bool) -> Option<Result<(), Errno>> {
+    if c_long::from(call.data.nr) == libc::SYS_prlimit64 {
+        return limits_daemon(call).then_some(Err(Errno::PERM));
+    }
+    let caller = Caller {
+        thread_id: call.pid,
+    };
+    let Ok(Request::Rename { from, to, flags }) = Request::decode(&call.data, caller) else {
+        return None;
+    };
+    if !flags.contains(RenameFlags::EXCHANGE) && !is_directory(caller, &from) {
+        return None;
+    }
+
+    let _moving = lock(&MOVING);
+    let impersonation = Impersonation::begin(&caller.credentials()?, has_other_users).ok()?;
+    let source = Resolver::new(caller).entry(&from).ok()?;
+    let destination = Resolver::new(caller).entry(&to).ok()?;
+    let renamed = fs::renameat_with(
+        &source.directory,
+        &source.name,
+        &destination.directory,
+        &destination.name,
+        flags,
+    );
+    drop(impersonation);
+    // The overlay gives `EXDEV` only after the kernel has checked the caller's permissions.
+    if renamed == Err(Errno::XDEV) && is_on_one_mount(&source, &destination) {
+        return Some(directory::rename(&source, &destination, flags));
+    }
+    Some(renamed)
+}
+
+/// A process that shares the daemon's user could kill the daemon by setting its CPU limit.
+fn limits_daemon(call: &seccomp_notif) -> bool {
+    let [target, _, new_limit, ..] = call.data.args;
+    let target = Caller {
+        thread_id: target as u32,
+    };
+    new_limit != 0 && target.is_daemon()
+}
+
+fn is_directory(caller: Caller, path: &PathAt) -> bool {
+    let stat = Resolver::new(caller)
+        .entry(path)
+        .and_then(|entry| entry.stat());
+    stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir())
+}
+
+fn is_on_one_mount(source: &Entry, destination: &Entry) -> bool {
+    let mount_id = |directory: &OwnedFd| {
+        fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)
+            .map(|stat| stat.stx_mnt_id)
+    };
+    let source_mount = mount_id(&source.directory);
+    source_mount.is_ok() && source_mount == mount_id(&destination.directory)
+}
+
+/// While this exists, the broker's thread accesses files as a caller does.
+struct Impersonation;
+
+impl Impersonation {
+    fn begin(caller: &Credentials, has_other_users: bool) -> Result<Self, Errno> {
+        let impersonation = Self;
+        if has_other_users {
+            let groups: Vec<_> = caller.groups.iter().copied().map(Gid::from_raw).collect();
+            rustix::thread::set_thread_groups(&groups)?;
+            unistd::setfsgid(caller.gid.into());
+            unistd::setfsuid(caller.uid.into());
+        }
+        enable_only(CapabilitySet::from_bits_retain(caller.capabilities))?;
+        Ok(impersonation)
+    }
+}
+
+impl Drop for Impersonation {
+    fn drop(&mut self) {
+        act_as_broker();
+    }
+}
+
+/// Makes this thread access files as the daemon's user, with all its capabilities.
+fn act_as_broker() {
+    unistd::setfsuid(unistd::geteuid());
+    unistd::setfsgid(unistd::getegid());
+    // A thread may always enable the capabilities that it is permitted.
+    let _ = enable_only(CapabilitySet::all());
+}
+
+/// Sets this thread's effective capabilities, as far as they are permitted.
+fn enable_only(wanted: CapabilitySet) -> Result<(), Errno> {
+    let mut sets = capabilities(None)?;
+    sets.effective = sets.permitted & wanted;
+    set_capabilities(None, sets)
+}
