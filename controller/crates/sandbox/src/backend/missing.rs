@@ -2,7 +2,9 @@
 
 use sandboxd_proto::{Failure, Reason, Result};
 
-use super::{Backend, Capabilities, MachineSource, MachineStatus, SandboxContext, async_trait};
+use super::{
+    Backend, Capabilities, Host, MachineSource, MachineStatus, SandboxContext, async_trait,
+};
 use crate::Daemon;
 
 pub(super) fn not_built_in(name: &str) -> Failure {
@@ -49,7 +51,7 @@ impl Backend for MissingBackend {
         Err(self.0.clone())
     }
 
-    async fn remove_snapshot(&self, _: &str) -> Result<()> {
+    async fn remove_snapshot(&self, _: &Host, _: &str) -> Result<()> {
         Err(self.0.clone())
     }
 }
