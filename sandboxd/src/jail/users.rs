@@ -16,6 +16,7 @@ use sandboxd_proto::daemon::{Ids, UserMapping};
 use super::namespaces;
 
 const ROOT: Ids = Ids { uid: 0, gid: 0 };
+const FIRST_OTHER: Ids = Ids { uid: 1, gid: 1 };
 
 /// The content of a namespace's `uid_map` and `gid_map`.
 pub(super) struct IdMaps {
@@ -35,9 +36,8 @@ impl IdMaps {
     pub(super) fn of(mapping: &UserMapping) -> Self {
         let mut maps = Self::range(ROOT, mapping.root.unwrap_or_default(), 1);
         if mapping.others > 0 {
-            let first = Ids { uid: 1, gid: 1 };
             let others = Self::range(
-                first,
+                FIRST_OTHER,
                 mapping.first_other.unwrap_or_default(),
                 mapping.others,
             );
@@ -116,7 +116,14 @@ pub(super) fn become_user(ids: Ids) -> io::Result<()> {
 pub(super) fn share_process_limit(others: u32) -> io::Result<()> {
     // A change of user has made this process undumpable, and so its child's maps could not be written.
     prctl::set_dumpable(true)?;
-    let namespace = IdMaps::range(ROOT, ROOT, others + 1).create_namespace()?;
+    // A range must lie within one of the parent's, so root keeps a line of its own.
+    let same_users = UserMapping {
+        root: Some(ROOT),
+        first_other: Some(FIRST_OTHER),
+        others,
+        namespace: None,
+    };
+    let namespace = IdMaps::of(&same_users).create_namespace()?;
     Ok(sched::setns(namespace, CloneFlags::CLONE_NEWUSER)?)
 }
 

@@ -5,6 +5,7 @@
 //! and neither a failure nor a kill loses a file.
 
 use std::{
+    collections::HashSet,
     ffi::{OsStr, OsString},
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
@@ -26,6 +27,9 @@ use crate::{
 
 /// How often the original is emptied again, if another process keeps adding files to it.
 const MAX_PASSES: usize = 16;
+
+/// The inode numbers of the files that have been linked into the new directory.
+type Linked = HashSet<u64>;
 
 /// A name in an open directory.
 #[derive(Clone, Copy)]
@@ -89,16 +93,22 @@ fn move_directory(from: Place<'_>, to: Place<'_>, flags: RenameFlags) -> Result<
     }
     let name = temporary_name()?;
     let draft = Place { name: &name, ..to };
-    let placed = link_tree(from, draft, 0).and_then(|()| draft.rename_to(to, flags));
+    let mut linked = Linked::new();
+    let placed = link_tree(from, draft, &mut linked, 0).and_then(|()| draft.rename_to(to, flags));
     if placed.is_err() {
         let _ = sandboxd_archive::remove_tree(&Path::new(&proc_fd_path(to.parent)).join(&name));
         return placed;
     }
-    drain(from, to)
+    drain(from, to, &linked)
 }
 
 /// Creates a directory like `from`, with a hard link to each file below it.
-fn link_tree(from: Place<'_>, to: Place<'_>, depth: usize) -> Result<(), Errno> {
+fn link_tree(
+    from: Place<'_>,
+    to: Place<'_>,
+    linked: &mut Linked,
+    depth: usize,
+) -> Result<(), Errno> {
     if depth > MAX_DEPTH {
         return Err(Errno::XDEV);
     }
@@ -115,21 +125,29 @@ fn link_tree(from: Place<'_>, to: Place<'_>, depth: usize) -> Result<(), Errno> 
             parent: &target,
             name: &name,
         };
-        let linked = match child.stat() {
-            Ok(stat) if is_directory(&stat) => link_tree(child, link, depth + 1),
-            Ok(_) => fs::linkat(&source, &name, &target, &name, AtFlags::empty()),
+        let outcome = match child.stat() {
+            Ok(stat) if is_directory(&stat) => link_tree(child, link, linked, depth + 1),
+            Ok(_) => link_file(child, link, linked),
             Err(error) => Err(error),
         };
         // Another process may have deleted the child.
-        if linked != Err(Errno::NOENT) {
-            linked?;
+        if outcome != Err(Errno::NOENT) {
+            outcome?;
         }
     }
     copy_attributes(&source, &attributes, &target)
 }
 
+fn link_file(from: Place<'_>, to: Place<'_>, linked: &mut Linked) -> Result<(), Errno> {
+    fs::linkat(from.parent, from.name, to.parent, to.name, AtFlags::empty())?;
+    // An overlay shows the lower file's number until it forgets that it has copied the file, and then the upper one's.
+    linked.insert(from.stat()?.st_ino);
+    linked.insert(to.stat()?.st_ino);
+    Ok(())
+}
+
 /// Deletes `from`, whose files are linked in `to`. A file that was created or replaced since then is moved there.
-fn drain(from: Place<'_>, to: Place<'_>) -> Result<(), Errno> {
+fn drain(from: Place<'_>, to: Place<'_>, linked: &Linked) -> Result<(), Errno> {
     let source = from.open()?;
     let target = to.open()?;
     for _ in 0..MAX_PASSES {
@@ -142,7 +160,7 @@ fn drain(from: Place<'_>, to: Place<'_>) -> Result<(), Errno> {
                 parent: &target,
                 name: &name,
             };
-            match drain_child(child, twin) {
+            match drain_child(child, twin, linked) {
                 Ok(()) | Err(Errno::NOENT) => {}
                 Err(error) => return Err(error),
             }
@@ -155,11 +173,11 @@ fn drain(from: Place<'_>, to: Place<'_>) -> Result<(), Errno> {
     Err(Errno::BUSY)
 }
 
-fn drain_child(child: Place<'_>, twin: Place<'_>) -> Result<(), Errno> {
+fn drain_child(child: Place<'_>, twin: Place<'_>, linked: &Linked) -> Result<(), Errno> {
     let stat = child.stat()?;
     match twin.stat() {
-        Ok(other) if is_directory(&stat) && is_directory(&other) => drain(child, twin),
-        Ok(other) if other.st_ino == stat.st_ino => {
+        Ok(other) if is_directory(&stat) && is_directory(&other) => drain(child, twin, linked),
+        Ok(_) if linked.contains(&stat.st_ino) => {
             fs::unlinkat(child.parent, child.name, AtFlags::empty())
         }
         _ => child.rename_to(twin, RenameFlags::empty()),
