@@ -1,8 +1,8 @@
 //! The end-to-end tests. They drive the real binary.
 //!
 //! Tests that need more than Rust, git, curl, python3 and user namespaces are ignored, and `tests/run` runs them. It
-//! skips by name what a machine cannot run: `docker`, `as_root`, `cgroup`, `gitea`, `grpcurl`, `conda` and `network`. The
-//! `kubernetes` tests run under `tests/cluster`, and the `slow` tests are for `tests/run full`.
+//! skips by name what a machine cannot run: `docker`, `as_root`, `subuid`, `oci_tools`, `cgroup`, `gitea`, `grpcurl`, `conda` and
+//! `network`. The `kubernetes` tests run under `tests/cluster`, and the `slow` tests are for `tests/run full`.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 /// Runs each case, which takes a `Target`, on every target that has a shell.
@@ -25,6 +25,7 @@ macro_rules! on_targets {
             }
             on_targets!(@ $case, local_user_as_root = LocalAsUser, docker_debian = Debian, docker_busybox = Busybox,
                 docker_read_only = ReadOnly, docker_relay = Relay $(, $name = $target)*);
+            in_each_user_mode!(@ $case);
         }
     };
     (@ $case:ident $(, $name:ident = $target:ident)*) => {$(
@@ -34,6 +35,26 @@ macro_rules! on_targets {
             super::$case(sandboxd_tests::Target::$target);
         }
     )*};
+}
+
+/// Runs each case with the Debian image on `local`, in the three user modes. The image comes from Docker.
+macro_rules! in_each_user_mode {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            in_each_user_mode!(@ $case);
+        }
+    )*};
+    (@ $case:ident) => {
+        in_each_user_mode!(@ $case, docker_saved_as_root_reserved = Reserved, docker_saved_as_root_subuid = Subuid,
+            docker_saved_as_root_emulated = Emulated);
+    };
+    (@ $case:ident $(, $name:ident = $mode:ident)+) => {$(
+        #[test]
+        #[ignore = "run by tests/run"]
+        fn $name() {
+            super::$case(sandboxd_tests::Target::LocalImage(sandboxd_tests::UserMode::$mode));
+        }
+    )+};
 }
 
 /// Runs each case once on each of the two backends, for behaviour that does not depend on the image.
@@ -49,7 +70,7 @@ macro_rules! on_local_and_docker {
     )*};
 }
 
-/// Runs each case on `local`, as root and as an ordinary user, and on Docker.
+/// Runs each case on `local`, as root and as an ordinary user, with and without an image, and on Docker.
 macro_rules! with_a_mount {
     ($($case:ident),* $(,)?) => {$(
         mod $case {
@@ -58,6 +79,7 @@ macro_rules! with_a_mount {
                 super::$case(sandboxd_tests::Target::Local);
             }
             on_targets!(@ $case, local_user_as_root = LocalAsUser, docker_as_root = Debian);
+            in_each_user_mode!(@ $case);
         }
     )*};
 }
@@ -78,6 +100,7 @@ mod git;
 mod images;
 mod install;
 mod kubernetes;
+mod layers;
 mod library;
 mod local;
 mod lsp;

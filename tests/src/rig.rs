@@ -20,6 +20,9 @@ use serde_json::Value;
 /// The ordinary user that tests act as when root runs them. It has no account.
 const ORDINARY: u32 = 61_234;
 
+/// An account with subordinate IDs, which `.ci/run` creates.
+const WITH_SUBUIDS: &str = "sandboxd-test";
+
 pub struct Rig {
     /// Holds the home, the user's home, and whatever else the test puts on the host.
     pub root: PathBuf,
@@ -27,6 +30,7 @@ pub struct Rig {
     /// Variables to add to the cleared environment.
     pub env: Vec<(&'static str, OsString)>,
     user: Option<u32>,
+    group: Option<u32>,
     /// Whether `configure` moves every profile to Kubernetes.
     pub(crate) in_cluster: bool,
 }
@@ -106,13 +110,14 @@ impl Default for Rig {
             binary: built_binary(),
             env,
             user: None,
+            group: None,
             in_cluster: false,
         }
     }
 }
 
 /// Finds `sandboxctl`, which Cargo puts next to the benchmark and one directory above a test.
-fn built_binary() -> PathBuf {
+pub(crate) fn built_binary() -> PathBuf {
     let beside = |own: PathBuf| {
         own.ancestors()
             .skip(1)
@@ -129,6 +134,17 @@ fn built_binary() -> PathBuf {
 impl Rig {
     /// Runs everything as an ordinary user, even if root runs the tests.
     pub fn ordinary() -> Self {
+        Self::as_user(ORDINARY, ORDINARY)
+    }
+
+    /// Runs everything as an ordinary user who has subordinate IDs. Requires that root runs the tests.
+    pub fn with_subuids() -> Self {
+        let account = nix::unistd::User::from_name(WITH_SUBUIDS).unwrap();
+        let account = account.unwrap_or_else(|| panic!("run `useradd {WITH_SUBUIDS}`"));
+        Self::as_user(account.uid.as_raw(), account.gid.as_raw())
+    }
+
+    fn as_user(user: u32, group: u32) -> Self {
         let mut rig = Self::default();
         if nix::unistd::geteuid().is_root() {
             // The build may be in a directory that only root can enter. Another process copies the binary, so that no
@@ -145,7 +161,8 @@ impl Rig {
                 );
             }
             rig.binary = reachable;
-            rig.user = Some(ORDINARY);
+            rig.user = Some(user);
+            rig.group = Some(group);
             for directory in &[rig.root.clone(), rig.home(), rig.root.join("user")] {
                 rig.give(directory);
             }
@@ -198,8 +215,8 @@ impl Rig {
         directory
     }
 
-    fn give(&self, path: &Path) {
-        lchown(path, self.user, self.user).unwrap();
+    pub(crate) fn give(&self, path: &Path) {
+        lchown(path, self.user, self.group).unwrap();
     }
 
     /// Returns a command that runs `program` in the rig's environment, as the rig's user.
@@ -210,8 +227,8 @@ impl Rig {
             .envs(self.env.iter().cloned())
             .current_dir(&self.root)
             .stdin(Stdio::null());
-        if let Some(user) = self.user {
-            command.uid(user).gid(user);
+        if let Some((user, group)) = self.user.zip(self.group) {
+            command.uid(user).gid(group);
         }
         command
     }
@@ -266,6 +283,19 @@ impl Rig {
             !first.is_null()
         });
         first
+    }
+
+    /// The names of the layers in the state directory.
+    pub fn layers(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.home().join("state/layers")).unwrap();
+        let mut layers = Vec::new();
+        for entry in entries.flatten() {
+            // The base layer is permanent, and the layers of a shared image are links.
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) && entry.file_name() != "base" {
+                layers.push(entry.file_name().into_string().unwrap());
+            }
+        }
+        layers
     }
 
     pub fn controller_pid(&self) -> i32 {

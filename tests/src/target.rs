@@ -1,6 +1,6 @@
 //! The places where a sandbox can run.
 
-use crate::{Rig, Sandbox, loopback};
+use crate::{Rig, Sandbox, loopback, shared_images};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -8,6 +8,8 @@ pub enum Target {
     Local,
     /// The `local` backend as an ordinary user, when root runs the tests.
     LocalAsUser,
+    /// The Debian image on the `local` backend, with no engine in reach.
+    LocalImage(UserMode),
     /// A Debian image whose entrypoint is a shell, with ENV and WORKDIR.
     Debian,
     Busybox,
@@ -20,6 +22,27 @@ pub enum Target {
     Kubernetes,
 }
 
+/// Who runs the controller, which decides where the users of an image come from. Each requires that root runs the tests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UserMode {
+    /// Root.
+    Reserved,
+    /// An ordinary user with subordinate IDs.
+    Subuid,
+    /// An ordinary user without them.
+    Emulated,
+}
+
+impl UserMode {
+    pub fn rig(self) -> Rig {
+        match self {
+            Self::Reserved => Rig::default(),
+            Self::Subuid => Rig::with_subuids(),
+            Self::Emulated => Rig::ordinary(),
+        }
+    }
+}
+
 /// Returns the full name of an image that `tests/images` builds.
 pub fn image(name: &str) -> String {
     format!("sandboxd-test/{name}:2")
@@ -27,10 +50,17 @@ pub fn image(name: &str) -> String {
 
 impl Target {
     pub fn is_local(self) -> bool {
-        matches!(self, Self::Local | Self::LocalAsUser)
+        matches!(self, Self::Local | Self::LocalAsUser | Self::LocalImage(_))
+    }
+
+    pub fn has_image(self) -> bool {
+        !matches!(self, Self::Local | Self::LocalAsUser)
     }
 
     pub fn rig(self) -> Rig {
+        if let Self::LocalImage(mode) = self {
+            return shared_images::rig(mode);
+        }
         let mut rig = if self == Self::LocalAsUser {
             Rig::ordinary()
         } else {
@@ -56,6 +86,9 @@ impl Target {
             Self::Debian | Self::Relay | Self::Kubernetes => {
                 vec!["--image".into(), image("debian")]
             }
+            Self::LocalImage(_) => ["--backend", "local", "--image", &image("debian")]
+                .map(str::to_owned)
+                .into(),
             Self::Busybox => vec!["--image".into(), image("busybox")],
             Self::NoShell => vec!["--image".into(), image("no-shell")],
             Self::ReadOnly => vec![

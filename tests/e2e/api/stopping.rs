@@ -24,10 +24,11 @@ fn on_sigterm_it_takes_no_new_call_and_lets_a_running_one_end() {
     assert_eq!(told(), "READY=1");
     let id = served.rig.run(&["create", "--mode", "allow_all"]).ok();
     let rpc = served.rpc(&served.token(&[]));
+    let layer = served.rig.layers().remove(0);
     let workspace = served
         .rig
         .home()
-        .join(format!("state/sandboxes/{}/workspace", id.trim()));
+        .join(format!("state/layers/{layer}/diff/workspace"));
     rpc.last("Status", json!({}));
     let script = "command=touch began; until [ -e go ]; do sleep 0.02; done; echo whole";
     let call = served

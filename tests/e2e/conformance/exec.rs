@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 
 use nix::sys::signal::Signal;
-use sandboxd_tests::{Ran, Target, Terminal, cluster, host};
+use sandboxd_tests::{Ran, Target, Terminal, UserMode, cluster, host};
 use serde_json::json;
 
 with_a_shell!(
@@ -187,7 +187,13 @@ fn another_user_is_given_or_refused(target: Target) {
         &["--user", "77:88"],
         &["sh", "-c", "echo $(id -u) $(id -G) >/dev/stdout"],
     );
-    if target.is_local() {
+    if target == Target::LocalImage(UserMode::Emulated) {
+        ran.refused(125, &["only the user root"]);
+        return target
+            .run(&sandbox.rig, "create", &["--user", "app"])
+            .refused(2, &["emulated root", "doctor"]);
+    }
+    if !target.has_image() {
         ran.refused(125, &["only the user sandbox"]);
         return target
             .run(&sandbox.rig, "create", &["--user", "root"])

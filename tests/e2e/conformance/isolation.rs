@@ -139,14 +139,17 @@ fn a_command_has_no_way_to_more_privilege(target: Target) {
             && status.ends_with("\n1000\n"),
         "{status}"
     );
-    assert!(
-        status.contains(if target.is_local() || target == Target::Kubernetes {
-            "CapBnd:\t0000000000000000"
-        } else {
-            "CapBnd:\t00000000000004eb"
-        }),
-        "{status}"
-    );
+    let capabilities = match target {
+        Target::Local | Target::LocalAsUser | Target::Kubernetes => 0,
+        Target::LocalImage(_) => 0x4fb,
+        _ => 0x4eb,
+    };
+    for expected in [
+        format!("CapBnd:\t{capabilities:016x}"),
+        format!("CapInh:\t{:016x}", 0),
+    ] {
+        assert!(status.contains(&expected), "{status}");
+    }
     for attempt in [
         "unshare -U true",
         "mount -t tmpfs none /tmp",

@@ -204,6 +204,7 @@ fn assert_nothing_left(rig: &Rig, target: Target, original: &str) {
             "{directory}"
         );
     }
+    eventually("the layers are deleted", || rig.layers().is_empty());
     if !target.is_local() {
         assert_eq!(
             host::docker(&[

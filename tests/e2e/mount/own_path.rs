@@ -10,10 +10,10 @@ use super::Project;
 with_a_mount!(both_spellings_lead_to_the_directory_and_match_path_rules);
 
 fn usual_path(target: Target) -> &'static str {
-    if target.is_local() {
-        "/workspace"
-    } else {
+    if target.has_image() {
         "/app"
+    } else {
+        "/workspace"
     }
 }
 

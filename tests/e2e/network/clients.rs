@@ -130,9 +130,15 @@ fn pip_curl_and_git_work_on_docker_through_the_relay() {
 #[test]
 #[ignore = "run by tests/run"]
 fn apt_works_on_docker() {
+    apt_installs_a_package(Target::Debian);
+}
+
+in_each_user_mode!(pip_curl_and_git, apt_installs_a_package);
+
+fn apt_installs_a_package(target: Target) {
     const CONTROL: &str =
         "Package: greeting\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n";
-    let rig = Rig::default();
+    let rig = target.rig();
     let directory = rig.directory(&[
         ("package/DEBIAN/control", CONTROL),
         ("package/opt/greeting", "hello\n"),
@@ -149,7 +155,7 @@ fn apt_works_on_docker() {
         hex::encode(Sha256::digest(&package))
     );
     fs::write(directory.join("Packages"), index).unwrap();
-    let (sandbox, urls) = serving(Target::Debian, rig, &directory, "");
+    let (sandbox, urls) = serving(target, rig, &directory, "");
     for url in urls {
         // The image's own apt settings would name the mirror and the proxy of the machine that made it.
         let script = format!(

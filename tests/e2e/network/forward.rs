@@ -19,7 +19,7 @@ fn a_sandboxs_port_comes_to_the_hosts_loopback(target: Target) {
     let mut forward = sandbox
         .rig
         .command(&["forward", &sandbox.id, "8000", "--local-port", "0"]);
-    if target == Target::LocalAsUser {
+    if matches!(target, Target::LocalAsUser | Target::LocalImage(_)) {
         // This test connects as root, which is another user there.
         forward.arg("--any-user");
     }

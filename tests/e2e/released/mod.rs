@@ -71,6 +71,14 @@ fn as_root_a_state_directory_of_format_2_opens_whole() {
     rig.run(&["create", "--name", "restored", "--from", "saved"])
         .ok();
     assert_eq!(bash("restored", "cat file ~/note").ok(), "café\ncafé\n");
+
+    // The old sandbox's files are now in a layer, which a fork shares.
+    rig.run(&["fork", "box", "--name", "forked"]).ok();
+    rig.run(&["rm", "box"]).ok();
+    assert_eq!(
+        bash("forked", "echo new >>file; cat file ~/note").ok(),
+        "café\nlater\nnew\ncafé\n"
+    );
 }
 
 /// A later build may print more fields than the release did, but no fewer and no other values.

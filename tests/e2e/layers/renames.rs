@@ -1,0 +1,109 @@
+//! Directories can be renamed after a snapshot has put them in a lower layer.
+
+use sandboxd_tests::{Sandbox, Target, UserMode};
+
+on_local_layers!(
+    a_directory_is_renamed_with_all_that_is_in_it,
+    a_rename_fails_as_it_would_on_a_plain_directory,
+    git_mv_works_and_times_stay_after_a_fork,
+);
+
+fn snapshot(sandbox: &Sandbox) {
+    sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
+}
+
+#[track_caller]
+fn python(sandbox: &Sandbox, script: &str) -> String {
+    sandbox.exec(&[], &["python3", "-c", script]).ok()
+}
+
+fn a_directory_is_renamed_with_all_that_is_in_it(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.sh("mkdir -p old/sub/empty old/locked other; echo one >old/sub/file; echo gone >old/gone; ln -s sub old/link
+        mkfifo old/pipe; echo hid >old/locked/file; touch other/theirs; chmod 0 old/locked; chmod 2555 old/sub
+        touch -d 2001-02-03 old/sub old/sub/file");
+    snapshot(&sandbox);
+    sandbox.sh("rm old/gone; echo >old/added");
+    let describe = |name: &str| {
+        sandbox.sh(&format!(
+            "cd {name}; stat -c '%n %a %F %Y' * sub/*; cat link/file"
+        ))
+    };
+    let before = describe("old");
+
+    let script = "import os
+log = open('old/log', 'w', buffering=1)
+os.rename('old', 'new/')
+log.write('still open')
+log.close()
+print(open('new/log').read(), sorted(os.listdir()))
+os.remove('new/log')";
+    assert_eq!(python(&sandbox, script), "still open ['new', 'other']\n");
+
+    assert_eq!(describe("new"), before);
+    snapshot(&sandbox);
+    let exchange =
+        "import ctypes; assert ctypes.CDLL(None).renameat2(-100, b'new', -100, b'other', 2) == 0";
+    python(&sandbox, exchange);
+    assert_eq!(describe("other"), before);
+    assert_eq!(
+        sandbox.sh("ls -A . new; chmod 700 other/locked; cat other/locked/file"),
+        ".:\nnew\nother\n\nnew:\ntheirs\nhid\n"
+    );
+}
+
+fn a_rename_fails_as_it_would_on_a_plain_directory(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.sh("mkdir -p dir/sub full/sub empty; touch file dir/kept");
+    snapshot(&sandbox);
+    let script = "import errno, os
+for new in ['full', 'file', 'dir/sub/inner', 'missing/new', '/dev/shm/new', 'empty']:
+    try:
+        os.rename('dir', new)
+        print('done')
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+print(sorted(os.listdir()), sorted(os.listdir('empty')))";
+    assert_eq!(
+        python(&sandbox, script),
+        "ENOTEMPTY\nENOTDIR\nEINVAL\nENOENT\nEXDEV\ndone\n['empty', 'file', 'full'] ['kept', 'sub']\n"
+    );
+}
+
+fn git_mv_works_and_times_stay_after_a_fork(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.sh("mkdir src; echo code >src/main; git init -q; git add .; git -c user.name=t -c user.email=t@example.com commit -qm first");
+    // This is the comparison that make and cargo rely on.
+    let times = "stat -c '%n %y' src src/main .git/index";
+    let before = sandbox.sh(times);
+
+    let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
+
+    for id in [&sandbox.id, fork.trim()] {
+        let sh = |script: &str| sandbox.rig.run(&["exec", id, "sh", "-c", script]).ok();
+        assert_eq!(sh(times), before);
+        assert_eq!(
+            sh("git mv src lib; git status --short"),
+            "R  src/main -> lib/main\n"
+        );
+    }
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_saved_as_root_a_user_renames_only_the_directories_that_it_may() {
+    let sandbox = Target::LocalImage(UserMode::Reserved).sandbox();
+    sandbox.sh("mkdir -m 700 /home/app/roots /tmp/sticky; echo private >/home/app/roots/file");
+    snapshot(&sandbox);
+    let rename = |from: &str, to: &str| {
+        let script = format!("import os; os.rename('{from}', '{to}')");
+        sandbox.exec(&["--user", "app"], &["python3", "-c", &script])
+    };
+    rename("/opt/tools", "/opt/mine").refused(1, &["Permission denied"]);
+    rename("/tmp/sticky", "/tmp/mine").refused(1, &["Operation not permitted"]);
+    rename("/home/app/roots", "/home/app/renamed").ok();
+    assert_eq!(
+        sandbox.sh("stat -c '%U %a' /home/app/renamed; cat /home/app/renamed/file"),
+        "root 700\nprivate\n"
+    );
+}
