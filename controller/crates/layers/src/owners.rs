@@ -170,7 +170,7 @@ fn available_ids() -> Result<HostIds> {
     }
     Err(Reason::Setup
         .because("root is the only user in this user namespace, and a sandbox never runs as root")
-        .hint("run sandboxctl as an ordinary user, or use --backend docker"))
+        .hint("run sandboxctl as an ordinary user, or use --image with --backend docker"))
 }
 
 fn emulated(uid: u32, gid: u32) -> HostIds {

@@ -65,7 +65,7 @@ pub(crate) fn find_parent(controller: &str) -> Result<PathBuf> {
             "a {controller} limit needs a cgroup, and this user can make none here"
         ))
         .hint(
-            "use --backend docker, or run the controller in a delegated cgroup: \
+            "use --image with --backend docker, or run the controller in a delegated cgroup: \
              `sandboxctl stop; systemd-run --user -p Delegate=yes sandboxctl serve`",
         ))
 }

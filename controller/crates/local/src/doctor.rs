@@ -99,10 +99,10 @@ fn user_namespace_fix() -> String {
     } else if sysctl("kernel/unprivileged_userns_clone") == "0" {
         "user namespaces are for root only: sudo sysctl kernel.unprivileged_userns_clone=1"
     } else if kernel_version()[..] < MIN_KERNEL[..] {
-        "local sandboxes need Linux 5.14 or later; use --backend docker"
+        "local sandboxes need Linux 5.14 or later; use --image with --backend docker"
     } else {
         "inside a container, allow namespaces with --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
-         --security-opt systempaths=unconfined; or use --backend docker"
+         --security-opt systempaths=unconfined; or use --image with --backend docker"
     };
     fix.to_owned()
 }

@@ -54,5 +54,5 @@ fn unprivileged_id(sandbox_id: &str) -> Result<u32> {
     }
     Err(Reason::Setup
         .because("root is the only user in this user namespace, and a sandbox never runs as root")
-        .hint("run sandboxctl as an ordinary user, or use --backend docker"))
+        .hint("run sandboxctl as an ordinary user, or use --image with --backend docker"))
 }
