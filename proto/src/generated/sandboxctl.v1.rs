@@ -5725,8 +5725,11 @@ pub struct RenewRequest {
     /// The names or IDs of the sandboxes.
     #[prost(string, repeated, tag = "1")]
     pub sandboxes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The names or IDs of the snapshots.
+    #[prost(string, repeated, tag = "2")]
+    pub snapshots: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
-/// The sandboxes that could not be renewed. Every other requested sandbox that has a lease was renewed.
+/// The sandboxes and snapshots that could not be renewed. Every other requested one that has a lease was renewed.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct RenewResponse {
     /// The sandboxes that no longer exist.
@@ -5738,6 +5741,9 @@ pub struct RenewResponse {
         ::prost::alloc::string::String,
         ::prost::alloc::string::String,
     >,
+    /// The snapshots that no longer exist.
+    #[prost(string, repeated, tag = "3")]
+    pub missing_snapshots: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// A request to pause a sandbox.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -5985,7 +5991,7 @@ pub mod sandbox_service_client {
                 .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Remove"));
             self.inner.unary(req, path, codec).await
         }
-        /// Renews the leases of sandboxes, and revives sandboxes whose lease has expired.
+        /// Renews the leases of sandboxes and snapshots, and revives sandboxes whose lease has expired.
         pub async fn renew(
             &mut self,
             request: impl tonic::IntoRequest<super::RenewRequest>,
@@ -6106,7 +6112,7 @@ pub mod sandbox_service_server {
             &self,
             request: tonic::Request<super::RemoveRequest>,
         ) -> std::result::Result<tonic::Response<super::RemoveResponse>, tonic::Status>;
-        /// Renews the leases of sandboxes, and revives sandboxes whose lease has expired.
+        /// Renews the leases of sandboxes and snapshots, and revives sandboxes whose lease has expired.
         async fn renew(
             &self,
             request: tonic::Request<super::RenewRequest>,
@@ -7137,7 +7143,7 @@ pub mod secret_service_server {
     }
 }
 /// A snapshot's metadata.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Snapshot {
     /// The snapshot's ID.
     #[prost(string, tag = "1")]
@@ -7160,9 +7166,25 @@ pub struct Snapshot {
     /// When the snapshot was taken, in milliseconds since the Unix epoch.
     #[prost(int64, tag = "7")]
     pub created_ms: i64,
+    /// The snapshot's labels.
+    #[prost(btree_map = "string, string", tag = "8")]
+    pub labels: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// The disk space of the snapshot's files, without the image. Snapshots and sandboxes may share that space. Set only by
+    /// `ListSnapshots`, and only if the snapshot could be measured.
+    #[prost(uint64, optional, tag = "9")]
+    pub size_bytes: ::core::option::Option<u64>,
+    /// When the TTL or the lease expires, whichever is first, in milliseconds since the Unix epoch.
+    #[prost(int64, optional, tag = "10")]
+    pub expires_ms: ::core::option::Option<i64>,
+    /// The duration of the lease after each renewal.
+    #[prost(uint64, optional, tag = "11")]
+    pub lease_ms: ::core::option::Option<u64>,
 }
 /// A request to take a snapshot.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct CreateSnapshotRequest {
     /// The sandbox's name or ID.
     #[prost(string, tag = "1")]
@@ -7170,17 +7192,36 @@ pub struct CreateSnapshotRequest {
     /// A name for the snapshot.
     #[prost(string, optional, tag = "2")]
     pub name: ::core::option::Option<::prost::alloc::string::String>,
+    /// Labels, which `ListSnapshots` can filter by.
+    #[prost(btree_map = "string, string", tag = "3")]
+    pub labels: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// The time until the snapshot is deleted. Zero means no limit.
+    #[prost(uint64, tag = "4")]
+    pub ttl_ms: u64,
+    /// How long the snapshot can go without `Renew` before it is deleted. Zero means no limit.
+    #[prost(uint64, tag = "5")]
+    pub lease_ms: u64,
 }
 /// The result of `CreateSnapshot`.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct CreateSnapshotResponse {
     /// The new snapshot.
     #[prost(message, optional, tag = "1")]
     pub snapshot: ::core::option::Option<Snapshot>,
 }
 /// A request to list snapshots.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct ListSnapshotsRequest {}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ListSnapshotsRequest {
+    /// Lists only snapshots that have all these labels. Each is `NAME=VALUE`, or `NAME` to match any value.
+    #[prost(string, repeated, tag = "1")]
+    pub labels: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Whether to leave out `size_bytes`. A snapshot is measured when its size is first listed, which takes time.
+    #[prost(bool, tag = "2")]
+    pub skip_sizes: bool,
+}
 /// The result of `ListSnapshots`.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct ListSnapshotsResponse {
@@ -7227,6 +7268,19 @@ pub struct ForkResponse {
     #[prost(message, repeated, tag = "1")]
     pub sandboxes: ::prost::alloc::vec::Vec<Sandbox>,
 }
+/// A request to roll a sandbox back.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct RollbackRequest {
+    /// The sandbox's name or ID. It must not mount a host directory.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The snapshot's name or ID. It must have the sandbox's team, backend, image, workspace and `read_only_root`.
+    #[prost(string, tag = "2")]
+    pub snapshot: ::prost::alloc::string::String,
+}
+/// Confirms that the sandbox has the snapshot's files.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct RollbackResponse {}
 /// Generated client implementations.
 pub mod snapshot_service_client {
     #![allow(
@@ -7412,6 +7466,31 @@ pub mod snapshot_service_client {
                 .insert(GrpcMethod::new("sandboxctl.v1.SnapshotService", "Fork"));
             self.inner.unary(req, path, codec).await
         }
+        /// Replaces a sandbox's files with those of a snapshot. Its processes and running calls end, and its settings stay.
+        pub async fn rollback(
+            &mut self,
+            request: impl tonic::IntoRequest<super::RollbackRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::RollbackResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SnapshotService/Rollback",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SnapshotService", "Rollback"));
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -7457,6 +7536,14 @@ pub mod snapshot_service_server {
             &self,
             request: tonic::Request<super::ForkRequest>,
         ) -> std::result::Result<tonic::Response<super::ForkResponse>, tonic::Status>;
+        /// Replaces a sandbox's files with those of a snapshot. Its processes and running calls end, and its settings stay.
+        async fn rollback(
+            &self,
+            request: tonic::Request<super::RollbackRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::RollbackResponse>,
+            tonic::Status,
+        >;
     }
     /// Manages snapshots, which are saved copies of a sandbox's files. A request can identify a snapshot by its name or ID.
     #[derive(Debug)]
@@ -7702,6 +7789,51 @@ pub mod snapshot_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = ForkSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SnapshotService/Rollback" => {
+                    #[allow(non_camel_case_types)]
+                    struct RollbackSvc<T: SnapshotService>(pub Arc<T>);
+                    impl<
+                        T: SnapshotService,
+                    > tonic::server::UnaryService<super::RollbackRequest>
+                    for RollbackSvc<T> {
+                        type Response = super::RollbackResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::RollbackRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SnapshotService>::rollback(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = RollbackSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(

@@ -224,11 +224,16 @@ async fn dispatch(
         Command::Update(args) => sandboxes::update(&connect().await?, args).await?,
         Command::Rm(args) => return sandboxes::remove_all(&connect().await?, args).await,
         Command::Prune { older_than } => sandboxes::prune(&connect().await?, older_than).await?,
-        Command::Renew { ids } => sandboxes::renew(&connect().await?, ids).await?,
+        Command::Renew { ids, snapshot } => {
+            sandboxes::renew(&connect().await?, ids, snapshot).await?
+        }
         Command::Pause { id } => sandboxes::pause(&connect().await?, id).await?,
         Command::Resume { id } => sandboxes::resume(&connect().await?, id).await?,
-        Command::Snapshot(command) => snapshots::run(&connect().await?, command).await?,
+        Command::Snapshot(command) => return snapshots::run(&connect().await?, command).await,
         Command::Fork(args) => snapshots::fork(&connect().await?, args).await?,
+        Command::Rollback { id, snapshot } => {
+            snapshots::rollback(&connect().await?, id, snapshot).await?
+        }
         Command::Attach(options) => {
             images::attach(&connect().await?, options, controller.token_file).await?
         }

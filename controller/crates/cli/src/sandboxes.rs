@@ -403,13 +403,30 @@ pub(crate) async fn remove_all(client: &Client, args: Remove) -> Result<u8> {
     Ok(exit_code)
 }
 
-pub(crate) async fn renew(client: &Client, sandboxes: Vec<String>) -> Result<()> {
-    let response = client.sandboxes().renew(RenewRequest { sandboxes }).await?;
-    let RenewResponse { missing, refused } = response.into_inner();
+pub(crate) async fn renew(
+    client: &Client,
+    sandboxes: Vec<String>,
+    snapshots: Vec<String>,
+) -> Result<()> {
+    let request = RenewRequest {
+        sandboxes,
+        snapshots,
+    };
+    let response = client.sandboxes().renew(request).await?;
+    let RenewResponse {
+        missing,
+        refused,
+        missing_snapshots,
+    } = response.into_inner();
     if let Some(name) = missing.first() {
         return Err(Reason::NotFound
             .because(format!("there is no sandbox {name:?}"))
             .hint("a sandbox is removed when its TTL expires, or a day after its lease ends"));
+    }
+    if let Some(name) = missing_snapshots.first() {
+        return Err(Reason::NotFound
+            .because(format!("there is no snapshot {name:?}"))
+            .hint("a snapshot is removed when its TTL or its lease ends"));
     }
     if let Some(cause) = refused.into_values().next() {
         return Err(Reason::LeaseEnded

@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use sandboxctl_host::progress::ProgressReporter;
+use sandboxctl_host::{id::new_id, progress::ProgressReporter};
 use sandboxctl_sandbox::{
     Daemon, EmbeddedDaemon, MachineSpec,
     backend::{
@@ -11,14 +11,14 @@ use sandboxctl_sandbox::{
         SnapshotDirectory, StoredSettings, async_trait, copy_variables,
     },
 };
-use sandboxd_proto::{Result, daemon::ProtectPlan};
+use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
 
 use crate::{
     build::DockerImageBuilder,
     connect, container,
     engine::{self, Engine, EngineCache},
     leftovers, protect, resolve,
-    settings::{ContainerSettings, SnapshotSettings},
+    settings::ContainerSettings,
     snapshot,
 };
 
@@ -136,6 +136,10 @@ impl Backend for DockerBackend {
         container::kill(sandbox, self).await
     }
 
+    async fn ensure_stopped(&self, sandbox: &SandboxContext) -> Result<()> {
+        container::ensure_stopped(sandbox, self).await
+    }
+
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
         container::remove(sandbox, self).await
     }
@@ -155,7 +159,7 @@ impl Backend for DockerBackend {
 
     fn location(&self, sandbox: &SandboxContext) -> Location {
         Location {
-            container: Some(container::container_name(sandbox)),
+            container: Some(self.container_name(sandbox)),
             ..Location::default()
         }
     }
@@ -182,15 +186,31 @@ impl Backend for DockerBackend {
         id: &str,
         files: SavedFiles,
     ) -> Result<BackendSpec> {
+        let settings = snapshot::save_image(sandbox, self, id, files.volumes).await?;
+        BackendSpec::new(NAME, &settings)
+    }
+
+    fn replacement_settings(&self, snapshot: &BackendSpec) -> Result<Option<BackendSpec>> {
+        let saved: ContainerSettings = snapshot.parse()?;
+        if saved.engine.host != self.settings.engine.host {
+            return Err(Reason::InvalidInput
+                .because(format!(
+                    "the snapshot is in the engine at {}, and the sandbox in the one at {}",
+                    saved.engine.host, self.settings.engine.host
+                ))
+                .hint("create a sandbox from it with `sandboxctl create --from`"));
+        }
         let settings = ContainerSettings {
-            image_id: snapshot::commit(sandbox, self, id).await?,
-            snapshot: Some(SnapshotSettings {
-                id: id.into(),
-                volumes: files.volumes,
-            }),
+            image_id: saved.image_id,
+            snapshot: saved.snapshot,
+            name_suffix: Some(new_id(4)?),
             ..self.settings.clone()
         };
-        BackendSpec::new(NAME, &settings)
+        BackendSpec::new(NAME, &settings).map(Some)
+    }
+
+    async fn snapshot_size(&self, _: &Host, _: &str) -> Result<u64> {
+        snapshot::image_size(self).await
     }
 
     async fn restore_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<()> {

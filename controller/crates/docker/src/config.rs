@@ -37,11 +37,6 @@ pub(crate) fn create_body(
     };
     let mut entrypoint = daemon_command(&sandbox.spec, settings);
     let arguments = entrypoint.split_off(1);
-    let env = sandbox
-        .spec
-        .env
-        .iter()
-        .map(|(name, value)| format!("{name}={value}"));
     let labels = HashMap::from([("sandboxctl.sandbox".to_owned(), sandbox.id.clone())]);
     Ok(ContainerCreateBody {
         image: Some(image.clone()),
@@ -51,7 +46,7 @@ pub(crate) fn create_body(
         // The daemon prepares the directories as root, and then acts as the image's user.
         user: Some("0:0".into()),
         working_dir: Some("/".into()),
-        env: Some(env.collect()),
+        env: Some(variables(&sandbox.spec, settings)),
         labels: Some(labels),
         healthcheck: Some(HealthConfig {
             test: Some(vec!["NONE".into()]),
@@ -63,6 +58,22 @@ pub(crate) fn create_body(
         host_config: Some(host_config(sandbox, settings, engine, transport)?),
         ..Default::default()
     })
+}
+
+/// The variables to add to those of the image.
+fn variables(spec: &MachineSpec, settings: &ContainerSettings) -> Vec<String> {
+    let mut variables = Vec::new();
+    for saved in settings.snapshot_env() {
+        if let Some((name, _)) = saved.split_once('=')
+            && !spec.env.contains_key(name)
+        {
+            variables.push(saved.clone());
+        }
+    }
+    for (name, value) in &spec.env {
+        variables.push(format!("{name}={value}"));
+    }
+    variables
 }
 
 fn daemon_command(spec: &MachineSpec, settings: &ContainerSettings) -> Vec<String> {

@@ -11,7 +11,7 @@ use tokio::time;
 
 use crate::{
     backend::DockerBackend,
-    container::{Transport, container_name, exit_message, is_running, wait_until_stopped},
+    container::{Transport, exit_message, is_running, wait_until_stopped},
     engine::{Engine, http_status},
     relay,
 };
@@ -24,7 +24,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Connects to the running daemon, or starts the container.
 pub(crate) async fn connect(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<Daemon> {
     let engine = backend.engine().await?;
-    let name = container_name(sandbox);
+    let name = backend.container_name(sandbox);
     if let Some(mount) = &sandbox.spec.mount {
         // Only the validation of `.git` matters here.
         mount.repository()?;
@@ -50,7 +50,7 @@ pub(crate) async fn connect(sandbox: &SandboxContext, backend: &DockerBackend) -
             && let Ok(container) = engine.inspect(&name).await
             && !is_running(&container)
         {
-            relay::upload_daemon(&engine, sandbox).await?;
+            relay::upload_daemon(&engine, sandbox, &name).await?;
         }
         start(&engine, sandbox, &name).await?;
         let result = tokio::select! {

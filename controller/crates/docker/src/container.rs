@@ -50,15 +50,34 @@ pub(crate) fn hosts_file(sandbox: &SandboxContext) -> PathBuf {
     sandbox.run_dir().join("hosts")
 }
 
+/// The name of a sandbox's first container. One that mounts a directory never has another.
 pub(crate) fn container_name(sandbox: &SandboxContext) -> String {
     format!("sandboxctl-{}", sandbox.id)
+}
+
+impl DockerBackend {
+    pub(crate) fn container_name(&self, sandbox: &SandboxContext) -> String {
+        let first = container_name(sandbox);
+        match &self.settings.name_suffix {
+            Some(suffix) => format!("{first}-{suffix}"),
+            None => first,
+        }
+    }
 }
 
 /// Creates the container with a shared socket if the engine allows that, and otherwise for the relay.
 pub(crate) async fn create(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()> {
     let engine = backend.engine().await?;
-    let name = container_name(sandbox);
+    let name = backend.container_name(sandbox);
     let create_error = |error| engine.failure("create the container", error);
+    if backend.settings.name_suffix.is_some() {
+        // The container that this one replaces may yet be needed, so the files that the two share stay as they are.
+        let body =
+            config::create_body(sandbox, &backend.settings, &engine, Transport::of(sandbox))?;
+        return create_named(&engine, &name, body)
+            .await
+            .map_err(create_error);
+    }
     if engine.shares_sockets(backend.settings.runtime.as_deref()) {
         let hosts = hosts_file(sandbox);
         config::write_hosts(sandbox, &hosts).map_err(state_write_error)?;
@@ -146,7 +165,7 @@ pub(crate) async fn exit_message(engine: &Engine, name: &str) -> String {
 pub(crate) async fn observe(sandbox: &SandboxContext, backend: &DockerBackend) -> MachineStatus {
     let inspect = async {
         let engine = backend.engine().await.ok()?;
-        Some(engine.inspect(&container_name(sandbox)).await)
+        Some(engine.inspect(&backend.container_name(sandbox)).await)
     };
     let answer = time::timeout(OBSERVE_TIMEOUT, inspect).await;
     let mut status = MachineStatus {
@@ -182,9 +201,37 @@ pub(crate) async fn kill(sandbox: &SandboxContext, backend: &DockerBackend) -> R
     let engine = backend.engine().await?;
     engine
         .client
-        .kill_container(&container_name(sandbox), None)
+        .kill_container(&backend.container_name(sandbox), None)
         .await
         .map_err(|error| engine.failure("kill the container", error))
+}
+
+/// Kills the container if it runs, and waits until it has stopped.
+pub(crate) async fn ensure_stopped(
+    sandbox: &SandboxContext,
+    backend: &DockerBackend,
+) -> Result<()> {
+    let engine = backend.engine().await?;
+    let name = backend.container_name(sandbox);
+    let deadline = time::Instant::now() + REMOVE_TIMEOUT;
+    loop {
+        // The kill also fails if the container has stopped by itself, so its state decides.
+        let killed = kill(sandbox, backend).await;
+        match engine.inspect(&name).await {
+            Ok(container) if is_running(&container) => {}
+            Err(error) if http_status(&error) != Some(404) => {
+                return Err(engine.failure("look at the container", error));
+            }
+            _ => return Ok(()),
+        }
+        if time::Instant::now() >= deadline {
+            killed?;
+            return Err(Reason::TimedOut
+                .because(format!("the container {name} did not stop"))
+                .hint("try again"));
+        }
+        time::sleep(REMOVE_RETRY_DELAY).await;
+    }
 }
 
 /// Stops the container, unless it could not start again: one that was created with a mount for `.git` needs a `.git`.
@@ -193,7 +240,7 @@ pub(crate) async fn stop_for_remount(
     backend: &DockerBackend,
 ) -> Result<()> {
     let engine = backend.engine().await?;
-    let name = container_name(sandbox);
+    let name = backend.container_name(sandbox);
     let container = engine
         .inspect(&name)
         .await
@@ -228,7 +275,7 @@ pub(crate) async fn remove(sandbox: &SandboxContext, backend: &DockerBackend) ->
     if sandbox.spec.mount.is_some() {
         protect::remove_helper(&engine, sandbox).await;
     }
-    force_remove(&engine, &container_name(sandbox)).await?;
+    force_remove(&engine, &backend.container_name(sandbox)).await?;
     // The image of a deleted snapshot goes with the last container that uses it.
     if let Some(saved) = &backend.settings.snapshot
         && !sandbox.host.has_snapshot(&saved.id)?

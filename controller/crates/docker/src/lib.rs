@@ -15,6 +15,7 @@ mod connect;
 mod container;
 mod credentials;
 mod engine;
+mod flatten;
 mod image;
 mod leftovers;
 mod protect;

@@ -13,9 +13,13 @@ use sandboxd_proto::{Failure, Reason, Result, transport::CHUNK};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::StreamReader;
 
-use crate::{archive::Archive, container::container_name, engine::Engine};
+use crate::{archive::Archive, engine::Engine};
 
-pub(crate) async fn upload_daemon(engine: &Engine, sandbox: &SandboxContext) -> Result<()> {
+pub(crate) async fn upload_daemon(
+    engine: &Engine,
+    sandbox: &SandboxContext,
+    container: &str,
+) -> Result<()> {
     let program = sandbox.host.binary.path.clone();
     let packed = tokio::task::spawn_blocking(move || pack(&program)).await;
     let archive = packed
@@ -29,7 +33,7 @@ pub(crate) async fn upload_daemon(engine: &Engine, sandbox: &SandboxContext) -> 
     };
     let uploaded = engine
         .client
-        .upload_to_container(&container_name(sandbox), Some(options), archive)
+        .upload_to_container(container, Some(options), archive)
         .await;
     uploaded.map_err(|error| engine.failure("upload the daemon", error))
 }

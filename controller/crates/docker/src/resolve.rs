@@ -77,6 +77,10 @@ pub(crate) async fn resolve(
         }
         config.working_dir = Some(original.workspace.to_string_lossy().into_owned());
         config.user = saved.image_user.clone();
+        config
+            .env
+            .get_or_insert_default()
+            .extend_from_slice(saved.snapshot_env());
     } else if snapshot::is_snapshot(&config) {
         // The snapshot may be another team's.
         request
@@ -99,6 +103,7 @@ pub(crate) async fn resolve(
         runtime: settings.runtime.clone(),
         read_only_root: settings.read_only_root,
         home,
+        name_suffix: None,
     };
     spec.backend = BackendSpec::new(NAME, &container)?;
     Ok(spec)

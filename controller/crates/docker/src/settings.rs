@@ -17,6 +17,9 @@ pub(crate) struct ContainerSettings {
     pub read_only_root: bool,
     /// HOME, if the image or the profile sets it.
     pub home: Option<String>,
+    /// The end of the container's name, if a rollback created it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name_suffix: Option<String>,
 }
 
 impl ContainerSettings {
@@ -24,6 +27,14 @@ impl ContainerSettings {
     pub(crate) fn snapshot_volumes(&self) -> &[PathBuf] {
         match &self.snapshot {
             Some(saved) => &saved.volumes,
+            None => &[],
+        }
+    }
+
+    /// The variables that a flattened image has lost, as `NAME=VALUE`.
+    pub(crate) fn snapshot_env(&self) -> &[String] {
+        match &self.snapshot {
+            Some(saved) => &saved.env,
             None => &[],
         }
     }
@@ -35,6 +46,12 @@ pub(crate) struct SnapshotSettings {
     pub id: String,
     /// The directories that were no part of the image. The snapshot has an archive of each.
     pub volumes: Vec<PathBuf>,
+    /// How much of the snapshot's image is shared with the image that the first sandbox started from.
+    #[serde(default)]
+    pub base_bytes: u64,
+    /// The container's variables, if the image was flattened and so has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]

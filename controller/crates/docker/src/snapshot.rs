@@ -26,13 +26,13 @@ use sandboxd_proto::{Failure, Reason, Result, transport::CHUNK};
 
 use crate::{
     backend::DockerBackend,
-    container::container_name,
     engine::{Engine, http_status},
-    settings::ContainerSettings,
+    flatten,
+    settings::{ContainerSettings, SnapshotSettings},
 };
 
-const REPOSITORY: &str = "sandboxctl-snapshot";
-const LABEL: &str = "sandboxctl.snapshot";
+pub(crate) const REPOSITORY: &str = "sandboxctl-snapshot";
+pub(crate) const LABEL: &str = "sandboxctl.snapshot";
 const COPY_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Archives each volume of the container in `snapshot_dir`.
@@ -42,7 +42,7 @@ pub(crate) async fn save_volumes(
     snapshot_dir: &Path,
 ) -> Result<SavedFiles> {
     let engine = backend.engine().await?;
-    let name = container_name(sandbox);
+    let name = backend.container_name(sandbox);
     let client = long_timeout_client(&engine);
     let copy_error = |error| engine.failure("copy the container", error);
     let container = client
@@ -102,15 +102,66 @@ fn writable_volumes(container: ContainerInspectResponse) -> Vec<PathBuf> {
     volumes
 }
 
-/// Commits the container as the image of the snapshot `id`, and returns the image's ID.
-pub(crate) async fn commit(
+/// Saves the container as the image of the snapshot `id`, and returns the settings of a container that starts from it.
+pub(crate) async fn save_image(
     sandbox: &SandboxContext,
     backend: &DockerBackend,
     id: &str,
-) -> Result<String> {
+    volumes: Vec<PathBuf>,
+) -> Result<ContainerSettings> {
+    let engine = backend.engine().await?;
+    let inspect_error = |error| engine.failure("look at the container", error);
+    let name = backend.container_name(sandbox);
+    let container = engine.inspect(&name).await.map_err(inspect_error)?;
+    let parent = container
+        .image
+        .as_ref()
+        .unwrap_or(&backend.settings.image_id);
+    let parent = engine.inspect_image(parent).await.map_err(inspect_error)?;
+    let mut saved = SnapshotSettings {
+        id: id.into(),
+        volumes,
+        base_bytes: 0,
+        env: Vec::new(),
+    };
+    let image_id = if flatten::is_due(&parent) {
+        saved.env = container
+            .config
+            .and_then(|config| config.env)
+            .unwrap_or_default();
+        flatten::flatten(&engine, &name, id).await?
+    } else {
+        saved.base_bytes = match &backend.settings.snapshot {
+            Some(earlier) => earlier.base_bytes,
+            None => size_of(&parent),
+        };
+        commit(sandbox, backend, id).await?
+    };
+    Ok(ContainerSettings {
+        image_id,
+        snapshot: Some(saved),
+        name_suffix: None,
+        ..backend.settings.clone()
+    })
+}
+
+/// The size of a snapshot's image, without the image that the first sandbox started from.
+pub(crate) async fn image_size(backend: &DockerBackend) -> Result<u64> {
+    let engine = backend.engine().await?;
+    let image = find_image(&engine, &backend.settings).await?;
+    let saved = backend.settings.snapshot.as_ref();
+    Ok(size_of(&image).saturating_sub(saved.map_or(0, |saved| saved.base_bytes)))
+}
+
+fn size_of(image: &ImageInspect) -> u64 {
+    image.size.unwrap_or(0).unsigned_abs()
+}
+
+/// Commits the container as the image of the snapshot `id`, and returns the image's ID.
+async fn commit(sandbox: &SandboxContext, backend: &DockerBackend, id: &str) -> Result<String> {
     let engine = backend.engine().await?;
     let options = CommitContainerOptions {
-        container: Some(container_name(sandbox)),
+        container: Some(backend.container_name(sandbox)),
         repo: Some(REPOSITORY.into()),
         tag: Some(id.into()),
         pause: false,
@@ -137,7 +188,7 @@ pub(crate) async fn restore(
     snapshot_dir: &Path,
 ) -> Result<()> {
     let engine = backend.engine().await?;
-    let name = container_name(sandbox);
+    let name = backend.container_name(sandbox);
     for (index, volume) in backend.settings.snapshot_volumes().iter().enumerate() {
         let archive = File::open(archive_path(snapshot_dir, index))
             .map_err(|error| Failure::io("read the snapshot", error))?;
@@ -239,7 +290,7 @@ pub(crate) fn is_snapshot(config: &ImageConfig) -> bool {
         .is_some_and(|labels| labels.contains_key(LABEL))
 }
 
-fn long_timeout_client(engine: &Engine) -> Docker {
+pub(crate) fn long_timeout_client(engine: &Engine) -> Docker {
     engine.client.clone().with_timeout(COPY_TIMEOUT)
 }
 

@@ -172,6 +172,20 @@ impl Backend for LocalBackend {
         Ok(sandbox.spec.backend.clone())
     }
 
+    fn image_key(&self) -> Option<&str> {
+        Some(&self.settings.image.as_ref()?.id)
+    }
+
+    async fn replace_files(
+        &self,
+        sandbox: &SandboxContext,
+        snapshot: &SnapshotDirectory,
+    ) -> Result<()> {
+        // This moves the files of a sandbox from before state format 3 into a layer, which is then replaced like any other.
+        storage::stack(sandbox, &self.settings)?;
+        storage::restore(sandbox, &self.settings, snapshot).await
+    }
+
     async fn snapshot_size(&self, host: &Host, id: &str) -> Result<u64> {
         snapshot::size(&host.layers, &self.settings, id).await
     }

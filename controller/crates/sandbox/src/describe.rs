@@ -8,6 +8,7 @@ use sandboxd_proto::controller;
 use crate::{
     Sandbox, Spec,
     backend::{Location, MachineStatus},
+    labels,
 };
 
 impl Sandbox {
@@ -28,10 +29,7 @@ impl Sandbox {
 
     /// `label` is NAME=VALUE, or NAME for any value.
     pub fn has_label(&self, label: &str) -> bool {
-        match label.split_once('=') {
-            Some((name, value)) => self.labels.get(name).is_some_and(|own| own == value),
-            None => self.labels.contains_key(label),
-        }
+        labels::matches(&self.labels, label)
     }
 
     pub async fn describe(&self) -> controller::Sandbox {
@@ -47,7 +45,7 @@ impl Sandbox {
             pod,
             claim,
             address,
-        } = self.backend.location(&self.context);
+        } = self.backend().location(&self.context);
         controller::Sandbox {
             id: self.id.clone(),
             name: self.name.clone(),
@@ -67,7 +65,7 @@ impl Sandbox {
             ask: permissions.ask,
             deny: permissions.deny,
             created_ms: self.created_ms,
-            image: self.image().map(str::to_owned),
+            image: self.image(),
             workspace: has_files.then(|| path_text(&machine.workspace)),
             working_directory: has_files.then(|| path_text(&machine.working_directory)),
             mount: machine.mount.as_ref().map(|mount| path_text(&mount.path)),
@@ -82,8 +80,12 @@ impl Sandbox {
             transport: has_files.then(|| transport.into()),
             daemon_pid: status.daemon_pid,
             language_servers: language_support(&spec),
-            user_mode: self.backend.stored_settings().user_mode.map(str::to_owned),
-            storage_warning: self.backend.storage_warning(),
+            user_mode: self
+                .backend()
+                .stored_settings()
+                .user_mode
+                .map(str::to_owned),
+            storage_warning: self.backend().storage_warning(),
             address,
         }
     }

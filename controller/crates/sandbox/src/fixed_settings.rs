@@ -77,11 +77,12 @@ impl FixedSettings {
             return inferred;
         }
         let has_toolchains = requested.0.contains_key("sandbox.toolchains");
-        if let Some(host_paths) = sandbox.backend.host_paths(has_toolchains) {
+        let backend = sandbox.backend();
+        if let Some(host_paths) = backend.host_paths(has_toolchains) {
             inferred.set("sandbox.host_paths", BTreeSet::from_iter(host_paths));
         }
         inferred.set("sandbox.backend", spec.machine.backend.name());
-        inferred.set("sandbox.runtime", sandbox.backend.stored_settings().runtime);
+        inferred.set("sandbox.runtime", backend.stored_settings().runtime);
         if !has_read_only_root(sandbox) {
             inferred.set("sandbox.read_only_root", false);
         }

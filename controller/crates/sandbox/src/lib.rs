@@ -17,6 +17,7 @@ mod fixed_settings;
 mod gateway;
 mod host;
 mod host_paths;
+mod labels;
 mod layout;
 mod lifecycle;
 mod mounted;

@@ -182,7 +182,7 @@ fn overrides_of(
         .as_ref()
         .is_some_and(|settings| settings.image.is_none())
     {
-        overrides.image = sandbox.image().map(str::to_owned);
+        overrides.image = sandbox.image();
     }
     overrides
 }

@@ -190,6 +190,7 @@ impl SandboxRequest {
             permissions,
             machine: initial_machine(&settings, ephemeral),
             original: Default::default(),
+            spare_machine: None,
             tools: ToolSettings {
                 git: profile.git,
                 web: profile.web,

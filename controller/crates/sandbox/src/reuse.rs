@@ -112,7 +112,7 @@ fn has_same_source(sandbox: &Sandbox, request: &CreateRequest) -> bool {
     // A request for a snapshot may leave the scope to the snapshot.
     let inherits_scope = request.snapshot.is_some() && request.memory_scope.is_none();
     is_unset_or_equal(request.profile.as_ref(), Some(&sandbox.spec.profile))
-        && is_unset_or_equal(request.image.as_deref(), sandbox.image())
+        && is_unset_or_equal(request.image.as_deref(), sandbox.image().as_deref())
         && (inherits_scope || request.memory_scope == *memory_scope)
 }
 
@@ -254,5 +254,6 @@ fn shares_same_files(machine: &MachineSpec, requested: &[String]) -> bool {
 }
 
 pub(crate) fn has_read_only_root(sandbox: &Sandbox) -> bool {
-    sandbox.capabilities().always_read_only_root || sandbox.backend.stored_settings().read_only_root
+    sandbox.capabilities().always_read_only_root
+        || sandbox.backend().stored_settings().read_only_root
 }

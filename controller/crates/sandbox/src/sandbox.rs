@@ -27,7 +27,7 @@ pub struct Sandbox {
     pub id: String,
     pub name: String,
     pub created_ms: i64,
-    /// The spec as it was at load time. Read rules, network settings and tool settings from [`Self::current_spec`].
+    /// The spec as it was at load time. Read rules, network settings, tool settings and the backend's own from [`Self::current_spec`].
     pub spec: Spec,
     pub labels: BTreeMap<String, String>,
     pub recorder: Recorder,
@@ -43,7 +43,8 @@ pub struct Sandbox {
 
     pub(crate) idempotency_key: Option<Key>,
     pub(crate) host: Arc<Host>,
-    pub(crate) backend: Arc<dyn Backend>,
+    /// A rollback can replace the machine, and with it the backend's settings.
+    pub(crate) backend: Mutex<Arc<dyn Backend>>,
     pub(crate) context: SandboxContext,
     pub(crate) settings: Mutex<CurrentSettings>,
     pub(crate) mount_state: MountState,
@@ -52,6 +53,8 @@ pub struct Sandbox {
     pub(crate) state: watch::Sender<State>,
     pub(crate) life: watch::Sender<Life>,
     pub(crate) usage: watch::Sender<Usage>,
+    /// The name of the snapshot of the latest rollback. It is sent as that rollback begins.
+    pub(crate) rollbacks: watch::Sender<String>,
     pub(crate) connection: Connection,
     pub(crate) locks: Locks,
 }
@@ -112,12 +115,13 @@ impl Sandbox {
             pending_notice,
             idempotency_key: row.key.clone(),
             host,
-            backend,
+            backend: Mutex::new(backend),
             context,
             mount_state: MountState::default(),
             state,
             life,
             usage: watch::Sender::default(),
+            rollbacks: watch::Sender::default(),
             connection: Connection::default(),
             locks: Locks::default(),
         })
@@ -141,14 +145,28 @@ impl Sandbox {
     }
 
     pub fn capabilities(&self) -> Capabilities {
-        self.backend.capabilities()
+        self.backend().capabilities()
     }
 
-    pub(crate) fn image(&self) -> Option<&str> {
-        self.backend.stored_settings().image
+    pub(crate) fn backend(&self) -> Arc<dyn Backend> {
+        lock(&self.backend).clone()
+    }
+
+    /// Stores a change to the spec that affects neither rules nor network settings.
+    pub(crate) fn change_spec(&self, change: impl FnOnce(&mut Spec)) -> Result<()> {
+        let _updating = lock(&self.locks.update);
+        let mut spec = self.current_spec();
+        change(&mut spec);
+        self.host.store.set_spec(&self.id, &spec::encode(&spec)?)?;
+        lock(&self.settings).spec = spec;
+        Ok(())
+    }
+
+    pub(crate) fn image(&self) -> Option<String> {
+        self.backend().stored_settings().image.map(str::to_owned)
     }
 
     pub(crate) async fn observe(&self) -> MachineStatus {
-        self.backend.observe(&self.context).await
+        self.backend().observe(&self.context).await
     }
 }

@@ -80,6 +80,9 @@ impl Sandboxes {
         if row.team != POOL_TEAM {
             lock(&self.all).insert(row.id.clone(), sandbox.clone());
         }
+        if let Some(spare) = sandbox.spare_machine()? {
+            tokio::spawn(sandbox.clone().clean_up_rollback(spare));
+        }
         let sandboxes = self.clone();
         if row.phase == Phase::Ready
             && !sandbox.spec.machine.ephemeral
@@ -94,7 +97,7 @@ impl Sandboxes {
         tokio::spawn(async move {
             sandboxes.discard(&sandbox).await;
             if was_being_created {
-                sandbox.backend.remove_leftovers(&sandbox.context).await;
+                sandbox.backend().remove_leftovers(&sandbox.context).await;
             }
         });
         Ok(())

@@ -1,5 +1,8 @@
 //! Copies of a sandbox's files, which outlast the sandbox. A snapshot holds no process and no rights.
 
+mod lifetime;
+mod size;
+
 use std::{
     fs,
     sync::{
@@ -13,18 +16,19 @@ use sandboxctl_host::{
 };
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{self, CreateRequest},
+    controller::{self, CreateRequest, CreateSnapshotRequest},
 };
 use serde_json::json;
-use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::sync::{Notify, OnceCell, OwnedRwLockReadGuard, RwLock};
 
+use self::lifetime::SnapshotLife;
 use crate::{
     Sandbox, Spec,
     backend::{Backend, SnapshotDirectory},
     host::{Host, blocking_io, state_write_error},
+    labels,
     lifecycle::Activity,
-    mounted,
-    spec::{self, Original},
+    mounted, spec,
 };
 
 /// How much one snapshot may write to the host's disk, besides an image.
@@ -34,10 +38,15 @@ pub struct Snapshots {
     host: Arc<Host>,
     /// Oldest first. The temporary snapshot of a fork is not here.
     listed: Mutex<Vec<Arc<Snapshot>>>,
+    /// Notified when a snapshot with a TTL or a lease is listed.
+    new_deadline: Notify,
 }
 
 pub struct Snapshot {
-    pub facts: controller::Snapshot,
+    /// The part of [`Self::describe`] that never changes.
+    pub(crate) facts: controller::Snapshot,
+    life: Mutex<SnapshotLife>,
+    size_bytes: OnceCell<u64>,
     /// The spec of a sandbox that is forked from the snapshot.
     pub(crate) spec: Spec,
     pub(crate) backend: Arc<dyn Backend>,
@@ -67,7 +76,11 @@ impl Snapshot {
                 profile: spec.profile.clone(),
                 backend: spec.machine.backend.name().into(),
                 created_ms: row.created_ms,
+                labels: spec::decode(&row.labels)?,
+                ..Default::default()
             },
+            life: Mutex::new(spec::decode(&row.life)?),
+            size_bytes: OnceCell::new(),
             backend: host.backends.load(&spec.machine.backend)?,
             spec,
             directory: SnapshotDirectory {
@@ -91,11 +104,30 @@ impl Snapshot {
             spec: spec::encode(&self.spec)?,
             kept,
             created_ms: self.facts.created_ms,
+            labels: spec::encode(&self.facts.labels)?,
+            life: spec::encode(&self.life())?,
         })
+    }
+
+    /// Everything but the size, which [`Snapshots::size`] measures.
+    pub fn describe(&self) -> controller::Snapshot {
+        let life = self.life();
+        controller::Snapshot {
+            expires_ms: life.deadline(),
+            lease_ms: life.lease_ms,
+            ..self.facts.clone()
+        }
+    }
+
+    /// `label` is NAME=VALUE, or NAME for any value.
+    pub fn has_label(&self, label: &str) -> bool {
+        labels::matches(&self.facts.labels, label)
     }
 
     /// Gives the snapshot the sandbox's files. The caller has frozen the sandbox, and found its `activity`.
     async fn save(&mut self, sandbox: &Arc<Sandbox>, activity: Activity) -> Result<()> {
+        // A rollback or an upload may have changed the spec while this snapshot waited for it.
+        self.spec = spec_for_forks(sandbox);
         fs::create_dir_all(&self.directory.path).map_err(state_write_error)?;
         if sandbox.share_files(&self.directory, activity).await? {
             return Ok(());
@@ -105,7 +137,7 @@ impl Snapshot {
             mount.repository()?;
         }
         let files = sandbox
-            .backend
+            .backend()
             .save_files(&sandbox.context, &self.directory)
             .await?;
         self.is_copy = !files.is_shared;
@@ -113,7 +145,7 @@ impl Snapshot {
             mounted::remove_withheld_files(sandbox, copy).await?;
         }
         let settings = sandbox
-            .backend
+            .backend()
             .commit_snapshot(&sandbox.context, &self.facts.id, files)
             .await?;
         self.backend = sandbox.host.backends.load(&settings)?;
@@ -170,6 +202,7 @@ impl Snapshots {
         let snapshots = Arc::new(Self {
             host,
             listed: Mutex::default(),
+            new_deadline: Notify::new(),
         });
         for row in snapshots.host.store.snapshots()? {
             let snapshot = Snapshot::load(&snapshots.host, &row)?;
@@ -187,23 +220,40 @@ impl Snapshots {
         &self,
         principal: &Principal,
         sandbox: &Arc<Sandbox>,
-        name: Option<String>,
+        request: CreateSnapshotRequest,
     ) -> Result<Arc<Snapshot>> {
+        let CreateSnapshotRequest {
+            sandbox: _,
+            name,
+            labels,
+            ttl_ms,
+            lease_ms,
+        } = request;
+        labels::validate(&labels)?;
         let _snapshotting = sandbox.begin_snapshot();
         if let Some(name) = &name {
             principal::validate_name("snapshot", name)?;
             check_name_is_free(&lock(&self.listed), sandbox.team(), name)?;
         }
-        let snapshot = Arc::new(self.take(principal, sandbox, name.clone()).await?);
-        if let Err(failure) = self.persist(&snapshot, name.as_deref()).await {
+        let mut snapshot = self.take(principal, sandbox, name.clone()).await?;
+        snapshot.facts.labels = labels;
+        let snapshot = Arc::new(snapshot);
+        let persist = self.persist(&snapshot, name.as_deref(), ttl_ms, lease_ms);
+        if let Err(failure) = persist.await {
             self.discard(&snapshot).await;
             return Err(failure);
         }
         Ok(snapshot)
     }
 
-    /// Syncs a snapshot to disk, and lists it if its name is still free.
-    async fn persist(&self, snapshot: &Arc<Snapshot>, name: Option<&str>) -> Result<()> {
+    /// Syncs a snapshot to disk, and lists it if its name is still free. Its lifetimes count from then.
+    async fn persist(
+        &self,
+        snapshot: &Arc<Snapshot>,
+        name: Option<&str>,
+        ttl_ms: u64,
+        lease_ms: u64,
+    ) -> Result<()> {
         // A power cut could empty the files of a copy. Shared files are as safe as they were in the sandbox.
         if snapshot.is_copy {
             self.host.layers.sync().await?;
@@ -212,6 +262,7 @@ impl Snapshots {
         if let Some(name) = name {
             check_name_is_free(&listed, &snapshot.facts.team, name)?;
         }
+        *lock(&snapshot.life) = SnapshotLife::starting_now(ttl_ms, lease_ms);
         self.host.store.put_snapshot(&snapshot.row(true)?)?;
         if snapshot.is_copy {
             self.host.store.sync()?;
@@ -219,6 +270,9 @@ impl Snapshots {
             self.host.layers.drop_after_sync(());
         }
         listed.push(snapshot.clone());
+        if snapshot.life().deadline().is_some() {
+            self.new_deadline.notify_one();
+        }
         Ok(())
     }
 
@@ -229,16 +283,7 @@ impl Snapshots {
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
     ) -> Result<Snapshot> {
-        let backend = &sandbox.spec.machine.backend;
-        if let Some(name) = backend.factory_name() {
-            // A backend that this build lacks is reported as that, and not as one without snapshots.
-            self.host.backends.factory(name)?;
-        }
-        if !sandbox.capabilities().snapshots {
-            return Err(Reason::Setup
-                .because(format!("the backend {} has no snapshots", backend.name()))
-                .hint("copy files out with `sandboxctl cp`"));
-        }
+        sandbox.require_snapshots()?;
         let id = new_id(6)?;
         let row = SnapshotRow {
             name: name.unwrap_or_else(|| id.clone()),
@@ -248,6 +293,8 @@ impl Snapshots {
             spec: spec::encode(&spec_for_forks(sandbox))?,
             kept: false,
             created_ms: now_ms(),
+            labels: "{}".into(),
+            life: "{}".into(),
         };
         let mut snapshot = Snapshot::load(&self.host, &row)?;
         let entry = sandbox.recorder.command(
@@ -276,28 +323,33 @@ impl Snapshots {
         self.host.store.put_snapshot(&snapshot.row(false)?)
     }
 
-    /// The snapshots that the principal can see, oldest first.
+    /// The snapshots that the principal can see, oldest first. One that has expired is gone, even before it is deleted.
     pub fn list(&self, principal: &Principal) -> Vec<Arc<Snapshot>> {
         let listed = lock(&self.listed);
         listed
             .iter()
-            .filter(|snapshot| principal.sees_team(&snapshot.facts.team))
+            .filter(|snapshot| {
+                principal.sees_team(&snapshot.facts.team) && !snapshot.life().is_expired()
+            })
             .cloned()
             .collect()
     }
 
-    /// Finds a snapshot to create a sandbox from. It must belong to the new sandbox's team.
+    /// Finds a snapshot whose files a sandbox of `team` is to get. It must belong to that team.
     pub(crate) async fn borrow(
         &self,
         principal: &Principal,
         query: &str,
+        team: &str,
     ) -> Result<BorrowedSnapshot> {
-        let snapshot = self.find(principal, query)?;
-        let team = &snapshot.facts.team;
-        if team != principal.own_team() {
+        let snapshot = self.find(principal, query, team)?;
+        let owner = &snapshot.facts.team;
+        if owner != team {
             return Err(Reason::InvalidInput
-                .because(format!("that snapshot is of the team {team}"))
-                .hint(format!("add --team {team}")));
+                .because(format!("that snapshot is of the team {owner}"))
+                .hint(format!(
+                    "add --team {owner}, and use it for a sandbox of that team"
+                )));
         }
         let in_use = snapshot.in_use.clone().read_owned().await;
         if snapshot.is_removed.load(Ordering::Acquire) {
@@ -311,16 +363,21 @@ impl Snapshots {
 
     /// Returns the description of the snapshot that was removed.
     pub async fn remove(&self, principal: &Principal, query: &str) -> Result<controller::Snapshot> {
-        let snapshot = self.find(principal, query)?;
+        let snapshot = self.find(principal, query, principal.own_team())?;
+        self.remove_listed(&snapshot).await?;
+        Ok(snapshot.describe())
+    }
+
+    async fn remove_listed(&self, snapshot: &Arc<Snapshot>) -> Result<()> {
         // Without its backend, only a part of the snapshot could be deleted.
         self.host.backends.factory(&snapshot.facts.backend)?;
         let _removing = snapshot.in_use.write().await;
         // On a full disk this cannot be recorded until the files are gone.
         let _ = self.host.store.put_snapshot(&snapshot.row(false)?);
         snapshot.is_removed.store(true, Ordering::Release);
-        self.delete(&snapshot).await?;
-        lock(&self.listed).retain(|other| !Arc::ptr_eq(other, &snapshot));
-        Ok(snapshot.facts.clone())
+        self.delete(snapshot).await?;
+        lock(&self.listed).retain(|other| !Arc::ptr_eq(other, snapshot));
+        Ok(())
     }
 
     /// Deletes a snapshot when there is no caller to report a failure to.
@@ -355,12 +412,12 @@ impl Snapshots {
         snapshot.backend.remove_snapshot(&self.host, id).await
     }
 
-    /// Finds a snapshot by its ID, or by its name in the principal's own team.
-    fn find(&self, principal: &Principal, query: &str) -> Result<Arc<Snapshot>> {
+    /// Finds a snapshot by its ID, or by its name in `team`.
+    fn find(&self, principal: &Principal, query: &str, team: &str) -> Result<Arc<Snapshot>> {
         let visible = self.list(principal);
         for snapshot in &visible {
             let facts = &snapshot.facts;
-            if facts.id == query || (facts.name == query && facts.team == principal.own_team()) {
+            if facts.id == query || (facts.name == query && facts.team == team) {
                 return Ok(snapshot.clone());
             }
         }
@@ -394,18 +451,26 @@ async fn forget_unfinished(host: Arc<Host>, snapshot: Snapshot) {
     }
 }
 
+impl Sandbox {
+    pub(crate) fn require_snapshots(&self) -> Result<()> {
+        let backend = &self.spec.machine.backend;
+        if let Some(name) = backend.factory_name() {
+            // A backend that this build lacks is reported as that, and not as one without snapshots.
+            self.host.backends.factory(name)?;
+        }
+        if !self.capabilities().snapshots {
+            return Err(Reason::Setup
+                .because(format!("the backend {} has no snapshots", backend.name()))
+                .hint("copy files out with `sandboxctl cp`"));
+        }
+        Ok(())
+    }
+}
+
 fn spec_for_forks(sandbox: &Sandbox) -> Spec {
     let mut spec = sandbox.current_spec();
-    let mut ancestors = spec.original.ancestors;
-    ancestors.push(sandbox.id.clone());
-    let was_mounted = spec.machine.mount.is_some();
-    let patches_since_ms = spec.original.patches_since_ms.unwrap_or(sandbox.created_ms);
-    spec.original = Original {
-        created_ms: Some(sandbox.created_ms),
-        was_mounted,
-        ancestors,
-        patches_since_ms: (!was_mounted).then_some(patches_since_ms),
-    };
+    spec.original = sandbox.as_original();
+    spec.spare_machine = None;
     spec.machine.mount = None;
     spec.machine.ephemeral = false;
     spec
@@ -413,7 +478,8 @@ fn spec_for_forks(sandbox: &Sandbox) -> Spec {
 
 fn check_name_is_free(listed: &[Arc<Snapshot>], team: &str, name: &str) -> Result<()> {
     for other in listed {
-        if other.facts.team == team && (other.facts.name == name || other.facts.id == name) {
+        let has_name = other.facts.name == name || other.facts.id == name;
+        if other.facts.team == team && has_name && !other.life().is_expired() {
             return Err(Reason::AlreadyExists
                 .because(format!("there is already a snapshot named {name}"))
                 .hint(format!(

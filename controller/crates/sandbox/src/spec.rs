@@ -18,7 +18,7 @@ use crate::{
     provenance::Provenance,
 };
 
-/// A sandbox's settings. `machine` is fixed at creation. An update or a reload can replace the rest.
+/// A sandbox's settings. `machine` is fixed at creation, except that a rollback can change its `backend`. An update or a reload can replace the rest.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Spec {
     pub profile: String,
@@ -28,6 +28,9 @@ pub struct Spec {
     /// The sandbox whose files a snapshot has, or that a sandbox's own files came from.
     #[serde(default)]
     pub original: Original,
+    /// A machine that is yet to be removed: the one that a rollback is building, or the one that it has replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spare_machine: Option<BackendSpec>,
     #[serde(flatten)]
     pub tools: ToolSettings,
     pub network: NetworkSettings,
@@ -131,13 +134,17 @@ pub struct Original {
     /// Absent in a snapshot from an earlier release.
     pub created_ms: Option<i64>,
     pub was_mounted: bool,
-    /// The IDs of that sandbox and of its ancestors.
+    /// The IDs of that sandbox and of its ancestors, except those that have marked no repository.
     #[serde(default)]
     pub ancestors: Vec<String>,
     /// When the first of the sandboxes whose changes belong in a patch was created. If absent, a new sandbox must record
     /// where each of its repositories starts, which takes a search of the workspace.
     #[serde(default)]
     pub patches_since_ms: Option<i64>,
+    /// The sandbox with this spec has marked no repository itself. Its forks then need not list it among their `ancestors`,
+    /// so that list does not grow along a chain of forks.
+    #[serde(default)]
+    pub has_no_own_marks: bool,
 }
 
 /// A host directory that is the workspace.

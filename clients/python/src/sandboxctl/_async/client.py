@@ -151,14 +151,13 @@ class Client:
 
     async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[Info]:
         """Lists the sandboxes that have all the given labels, oldest first."""
-        selectors = [f"{name}={value}" for name, value in (labels or {}).items()]
-        request = sandbox_pb2.ListSandboxesRequest(labels=selectors)
+        request = sandbox_pb2.ListSandboxesRequest(labels=_selectors(labels))
         response = await self._connection.call_with_retry(self._connection.sandboxes.ListSandboxes, request)
         return list(response.sandboxes)
 
-    async def snapshots(self) -> list[Snapshot]:
-        """Lists snapshots, oldest first."""
-        request = snapshot_pb2.ListSnapshotsRequest()
+    async def snapshots(self, labels: Mapping[str, str] | None = None) -> list[Snapshot]:
+        """Lists the snapshots that have all the given labels, oldest first."""
+        request = snapshot_pb2.ListSnapshotsRequest(labels=_selectors(labels))
         response = await self._connection.call_with_retry(self._connection.snapshots.ListSnapshots, request)
         return list(response.snapshots)
 
@@ -247,6 +246,10 @@ class Client:
                 request.after = response.cursor
                 if response.HasField("entry"):
                     yield response
+
+
+def _selectors(labels: Mapping[str, str] | None) -> list[str]:
+    return [f"{name}={value}" for name, value in (labels or {}).items()]
 
 
 def _require_strings(parameter: str, mapping: Mapping[str, str] | None) -> None:

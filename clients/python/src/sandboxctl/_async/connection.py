@@ -157,8 +157,8 @@ class Connection:
         if response.refused:
             raise errors.LeaseEnded(response.refused[sandbox_id], "remove another sandbox, or raise `max_sandboxes`")
 
-    async def _renew_leases(self, sandbox_ids: list[str]) -> sandbox_pb2.RenewResponse:
-        request = sandbox_pb2.RenewRequest(sandboxes=sandbox_ids)
+    async def _renew_leases(self, ids: list[str]) -> sandbox_pb2.RenewResponse:
+        request = self.leases.request_for(ids)
         sent_at = time.time()
         response: sandbox_pb2.RenewResponse = await self.call_with_retry(self.sandboxes.Renew, request)
         self.leases.record_renewal(request, response, sent_at)

@@ -297,12 +297,32 @@ class Sandbox(Files):
         request = sandbox_pb2.ResumeRequest(sandbox=self.id)
         await self._connection.call_with_retry(self._connection.sandboxes.Resume, request)
 
-    async def snapshot(self, name: str | None = None) -> Snapshot:
-        """Saves a copy of the sandbox's files. The snapshot remains until `Client.remove_snapshot` deletes it."""
-        request = snapshot_pb2.CreateSnapshotRequest(sandbox=self.id, name=name)
+    async def snapshot(
+        self,
+        name: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        ttl: float | None = None,
+        lease: float | None = None,
+    ) -> Snapshot:
+        """Saves a copy of the sandbox's files. By default, it remains until `Client.remove_snapshot` deletes it.
+
+        The client renews a `lease` in the background. If this process exits, the snapshot is deleted after `lease`
+        seconds.
+        """
+        request = snapshot_pb2.CreateSnapshotRequest(
+            sandbox=self.id, name=name, labels=labels, ttl_ms=to_milliseconds(ttl), lease_ms=to_milliseconds(lease)
+        )
         response = await self._connection.call_once(self._connection.snapshots.CreateSnapshot, request)
         snapshot: Snapshot = response.snapshot
+        self._connection.leases.hold(snapshot)
         return snapshot
+
+    async def rollback(self, snapshot: Snapshot | str) -> None:
+        """Replaces the sandbox's files with those of a snapshot. Its processes and running calls end."""
+        name = snapshot if isinstance(snapshot, str) else snapshot.id
+        request = snapshot_pb2.RollbackRequest(sandbox=self.id, snapshot=name)
+        await self._connection.call_once(self._connection.snapshots.Rollback, request)
 
     async def fork(self, *, lease: float | None = DEFAULT_LEASE_SECONDS) -> "Sandbox":
         """Creates a sandbox with a copy of this sandbox's files and settings. Processes are not copied."""

@@ -94,6 +94,7 @@ impl Tool for GitClone {
         let path = order.path.clone();
         authorize_destination(&path, &policy, approved, context).await?;
 
+        context.sandbox.expect_marks()?;
         let delivery = Delivery {
             host: &host,
             daemon: &context.daemon().await?,

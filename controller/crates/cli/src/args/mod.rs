@@ -60,11 +60,14 @@ pub(crate) enum Command {
         #[arg(long, value_name = "TIME")]
         older_than: Option<DurationSetting>,
     },
-    /// Renew the leases of sandboxes, including leases that have already ended
+    /// Renew the leases of sandboxes and snapshots. A sandbox's lease can be renewed after it has ended
     Renew {
         /// Sandbox IDs or names
-        #[arg(required = true, value_name = "ID")]
+        #[arg(required_unless_present = "snapshot", value_name = "ID")]
         ids: Vec<String>,
+        /// Renew the lease of this snapshot. Can be repeated
+        #[arg(long, value_name = "SNAPSHOT")]
+        snapshot: Vec<String>,
     },
     /// Suspend a sandbox's processes, and reject its tool calls until it is resumed
     Pause {
@@ -76,11 +79,18 @@ pub(crate) enum Command {
         /// Sandbox ID or name
         id: String,
     },
-    /// Manage snapshots: saved copies of a sandbox's files, for `create --from`
+    /// Manage snapshots: saved copies of a sandbox's files, for `create --from` and `rollback`
     #[command(subcommand)]
     Snapshot(Snapshot),
     /// Create a sandbox with the files and settings of another, and print its ID
     Fork(Fork),
+    /// Replace a sandbox's files with those of a snapshot. Its processes end, and its ID and settings stay
+    Rollback {
+        /// Sandbox ID or name
+        id: String,
+        /// Snapshot ID or name
+        snapshot: String,
+    },
     /// Run a task in a sandbox with the profile's model, and print the model's answer
     Agent(Agent),
     /// Serve a sandbox's tools to an MCP client over standard input and output

@@ -151,21 +151,46 @@ pub(crate) struct Remove {
 #[derive(Subcommand)]
 pub(crate) enum Snapshot {
     /// Take a snapshot of a sandbox, and print the snapshot's ID
-    Create {
-        /// Sandbox ID or name
-        id: String,
-        /// Assign a name to the snapshot
-        #[arg(long)]
-        name: Option<String>,
-    },
+    Create(CreateSnapshot),
     /// List snapshots
-    Ls(OutputOptions),
+    Ls {
+        /// Show only snapshots with this label. Can be repeated
+        #[arg(long, short, value_name = "NAME[=VALUE]")]
+        label: Vec<String>,
+        #[command(flatten)]
+        listing: OutputOptions,
+    },
     /// Remove snapshots. Sandboxes created from them are not affected
     Rm {
         /// Snapshot IDs or names
-        #[arg(required = true, value_name = "SNAPSHOT")]
+        #[arg(
+            required_unless_present = "label",
+            conflicts_with = "label",
+            value_name = "SNAPSHOT"
+        )]
         ids: Vec<String>,
+        /// Remove all snapshots with this label. If repeated, a snapshot must have every label
+        #[arg(long, short, value_name = "NAME[=VALUE]")]
+        label: Vec<String>,
     },
+}
+
+#[derive(Args)]
+pub(crate) struct CreateSnapshot {
+    /// Sandbox ID or name
+    pub id: String,
+    /// Assign a name to the snapshot
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Set a label on the snapshot, to filter by later. Can be repeated
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = parse_key_value)]
+    pub label: Vec<(String, String)>,
+    /// Remove the snapshot after this long, such as 90m. 0 means never
+    #[arg(long, value_name = "TIME")]
+    pub ttl: Option<DurationSetting>,
+    /// Remove the snapshot if `renew --snapshot` does not renew it within this time. 0 means never
+    #[arg(long, value_name = "TIME")]
+    pub lease: Option<DurationSetting>,
 }
 
 #[derive(Args)]

@@ -102,11 +102,17 @@ impl<'a> Call<'a> {
             self.context.secrets.redactor(),
         );
 
+        let mut has_ended_by_itself = false;
+        let run = async {
+            let outcome = self.look_up_and_run(&mut output).await;
+            has_ended_by_itself = true;
+            outcome
+        };
         let outcome = tokio::select! {
             biased;
             () = sandbox.removed.cancelled() => Err(sandbox.removed_error()),
             () = cancelled => Err(Reason::Cancelled.because("the caller cancelled this call")),
-            outcome = self.look_up_and_run(&mut output) => outcome,
+            outcome = sandbox.unless_rolled_back(Box::pin(run)) => outcome,
         };
 
         if let Err(failure) = &outcome
@@ -114,7 +120,8 @@ impl<'a> Call<'a> {
         {
             sandbox.kill_if_hung().await;
         }
-        if let Some(notice) = lock(&sandbox.pending_notice).take() {
+        // A call that was cut off leaves the notice to the next one.
+        if has_ended_by_itself && let Some(notice) = lock(&sandbox.pending_notice).take() {
             output.note(format!("[Before this call, {notice}]"));
         }
         let outcome = match outcome {

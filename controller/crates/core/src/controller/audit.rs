@@ -4,8 +4,8 @@ use sandboxctl_host::{
     principal::{DEFAULT_TEAM, Principal},
     store::{Entry, NO_SANDBOX, NO_TEAM, Recorder},
 };
-use sandboxd_proto::Result;
-use serde_json::Value;
+use sandboxd_proto::{Result, controller::Snapshot};
+use serde_json::{Value, json};
 
 use super::Controller;
 
@@ -29,6 +29,16 @@ impl Controller {
                 tracing::error!("{} was not recorded: {}", change.command, failure.message);
             }
         }
+    }
+
+    pub(crate) fn record_snapshot_removal(&self, principal: &Principal, snapshot: &Snapshot) {
+        let change = Change {
+            command: "snapshot_rm",
+            team: Some(&snapshot.team),
+            summary: &snapshot.name,
+            arguments: json!({"id": snapshot.id, "name": snapshot.name}),
+        };
+        self.record_change(principal, change);
     }
 
     fn entry_for_change(&self, principal: &Principal, change: &Change<'_>) -> Result<Entry> {

@@ -13,7 +13,7 @@ use tokio::{
 
 use super::{Change, Controller};
 
-/// How long a controller that started by itself stays with no sandbox and no client.
+/// How long a controller that started by itself stays with no sandbox, no client and no snapshot that will expire.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
@@ -49,6 +49,7 @@ impl Controller {
         let mut signals =
             StopSignals::register().map_err(|error| Failure::io("handle signals", error))?;
         let mut front_end = listen.await?;
+        tokio::spawn(self.clone().remove_expired_snapshots());
         self.serve_until_stopped(&mut front_end, &mut signals, exit_when_idle)
             .await;
         front_end.stop_listening();
@@ -85,7 +86,7 @@ impl Controller {
             tokio::select! {
                 () = front_end.accept() => {}
                 _ = idle_check.tick() => {
-                    if !self.sandboxes.is_empty() {
+                    if !self.sandboxes.is_empty() || self.sandboxes.snapshots.has_deadlines() {
                         last_busy = Instant::now();
                     }
                     last_busy = last_busy.max(front_end.last_client_seen());
@@ -101,6 +102,12 @@ impl Controller {
                 () = signals.next() => return self.request_stop(&Principal::controller(), false),
             }
         }
+    }
+
+    async fn remove_expired_snapshots(self: Arc<Self>) {
+        let record = |snapshot| self.record_snapshot_removal(&Principal::controller(), &snapshot);
+        let enforce = self.sandboxes.snapshots.enforce_lifetimes(record);
+        self.stopping.run_until_cancelled(enforce).await;
     }
 
     async fn prune_expired_records(self: Arc<Self>) {

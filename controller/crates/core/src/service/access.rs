@@ -130,12 +130,14 @@ pub enum Operation {
     RemoveSecret,
     /// Deletes a snapshot.
     RemoveSnapshot,
-    /// Renews the leases of sandboxes.
+    /// Renews the leases of sandboxes and snapshots.
     Renew,
     /// Resumes a paused sandbox.
     Resume,
     /// Revokes a token, and the tokens that it created.
     RevokeToken,
+    /// Replaces a sandbox's files with those of a snapshot.
+    Rollback,
     /// Runs one task in the agent loop.
     RunAgent,
     /// Stores a secret.
@@ -169,7 +171,7 @@ impl Operation {
             Create | Keep | ListSandboxes | Inspect | Update | Remove | Renew | Pause | Resume => {
                 Role::Orchestrator
             }
-            CreateSnapshot | ListSnapshots | RemoveSnapshot | Fork => Role::Orchestrator,
+            CreateSnapshot | ListSnapshots | RemoveSnapshot | Fork | Rollback => Role::Orchestrator,
             Exec | Control | ReadProcess | ListProcesses | Forward => Role::Orchestrator,
             ReadFile | WriteFile | ListFiles | Upload | Download | Survey | Export => {
                 Role::Orchestrator

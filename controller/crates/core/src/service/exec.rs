@@ -46,7 +46,7 @@ impl Service {
         let store = controller.store.clone();
         store.begin(&entry);
         Ok(spawn_stream(|responder| async move {
-            let running = run_command(&sandbox, command, &responder);
+            let running = sandbox.unless_rolled_back(run_command(&sandbox, command, &responder));
             let end = match responder.until_closed(running).await {
                 Ok(end) => Ok(end),
                 Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.removed_error()),
@@ -117,8 +117,11 @@ impl Service {
         let mut read = request.read.unwrap_or_default();
         read.wait_ms = read.wait_ms.min(MAX_WAIT_MS);
         let timeout = DAEMON_TIMEOUT + Duration::from_millis(read.wait_ms);
-        let mut processes = sandbox.daemon().await?.processes();
-        let output = await_daemon(&sandbox, timeout, processes.read_output(read)).await?;
+        let reading = async {
+            let mut processes = sandbox.daemon().await?.processes();
+            await_daemon(&sandbox, timeout, processes.read_output(read)).await
+        };
+        let output = sandbox.unless_rolled_back(reading).await?;
         Ok(ReadProcessResponse {
             output: Some(output),
         })

@@ -80,7 +80,8 @@ impl Service {
                 let daemon = sandbox.daemon().await?;
                 Ok(daemon.files().write(steps).await?.into_inner())
             };
-            let written = relay_to_daemon(first, rest, |request| request.step, write).await;
+            let relay = relay_to_daemon(first, rest, |request| request.step, write);
+            let written = sandbox.unless_rolled_back(relay).await;
             store.conclude(entry, written.as_ref().map(|_| "written"));
             Ok(WriteFileResponse {
                 written: Some(written?),

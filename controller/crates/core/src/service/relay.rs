@@ -50,7 +50,9 @@ where
     let store = store.clone();
     spawn_stream(|responder| async move {
         let reading = read(Arc::clone(&sandbox), responder.clone());
-        let sent = responder.until_closed(reading).await;
+        let sent = responder
+            .until_closed(sandbox.unless_rolled_back(reading))
+            .await;
         store.conclude(entry, sent.as_ref().map(|()| on_success));
         sent
     })

@@ -54,6 +54,7 @@ impl Service {
                     .to_string_lossy()
                     .into_owned(),
             };
+            sandbox.expect_marks()?;
             let mut repos = sandbox.daemon().await?.repos();
             let _ = with_stall_timeout(repos.mark(mark)).await;
         }
@@ -152,7 +153,7 @@ impl Service {
         Ok(RemoveResponse {})
     }
 
-    /// Renews the leases of several sandboxes. The response lists those that are missing or were refused.
+    /// Renews the leases of several sandboxes and snapshots. The response lists those that are missing or were refused.
     pub fn renew(&self, principal: &Principal, request: RenewRequest) -> Result<RenewResponse> {
         let controller = self.authorize(principal, Operation::Renew)?;
         let mut response = RenewResponse::default();
@@ -164,6 +165,16 @@ impl Service {
                     }
                 }
                 _ => response.missing.push(name),
+            }
+        }
+        for name in request.snapshots {
+            if controller
+                .sandboxes
+                .snapshots
+                .renew(principal, &name)
+                .is_err()
+            {
+                response.missing_snapshots.push(name);
             }
         }
         Ok(response)

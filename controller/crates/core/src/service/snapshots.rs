@@ -1,12 +1,13 @@
-//! Snapshots and forks.
+//! Snapshots, forks and rollbacks.
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all};
 use sandboxctl_host::principal::Principal;
 use sandboxd_proto::{Result, controller::*};
-use serde_json::json;
 
 use super::{Operation, Service};
-use crate::controller::{Change, run_to_completion};
+use crate::controller::run_to_completion;
+
+const MAX_CONCURRENT_MEASUREMENTS: usize = 8;
 
 impl Service {
     pub async fn create_snapshot(
@@ -18,20 +19,36 @@ impl Service {
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
         let snapshots = controller.sandboxes.snapshots.clone();
         let principal = principal.clone();
-        let create = async move { snapshots.create(&principal, &sandbox, request.name).await };
+        let create = async move { snapshots.create(&principal, &sandbox, request).await };
         let snapshot = run_to_completion(create).await?;
         Ok(CreateSnapshotResponse {
-            snapshot: Some(snapshot.facts.clone()),
+            snapshot: Some(snapshot.describe()),
         })
     }
 
-    pub fn list_snapshots(&self, principal: &Principal) -> Result<ListSnapshotsResponse> {
+    pub async fn list_snapshots(
+        &self,
+        principal: &Principal,
+        request: ListSnapshotsRequest,
+    ) -> Result<ListSnapshotsResponse> {
         let controller = self.authorize(principal, Operation::ListSnapshots)?;
-        let visible = controller.sandboxes.snapshots.list(principal);
-        let snapshots = visible
+        let all = &controller.sandboxes.snapshots;
+        let mut matching = all.list(principal);
+        matching.retain(|snapshot| request.labels.iter().all(|label| snapshot.has_label(label)));
+        let mut snapshots: Vec<_> = matching
             .iter()
-            .map(|snapshot| snapshot.facts.clone())
+            .map(|snapshot| snapshot.describe())
             .collect();
+        if !request.skip_sizes {
+            let sizes: Vec<_> = matching.iter().map(|snapshot| all.size(snapshot)).collect();
+            let sizes: Vec<_> = futures_util::stream::iter(sizes)
+                .buffered(MAX_CONCURRENT_MEASUREMENTS)
+                .collect()
+                .await;
+            for (snapshot, size) in snapshots.iter_mut().zip(sizes) {
+                snapshot.size_bytes = size;
+            }
+        }
         Ok(ListSnapshotsResponse { snapshots })
     }
 
@@ -47,13 +64,7 @@ impl Service {
         run_to_completion(async move {
             let snapshots = &controller.sandboxes.snapshots;
             let snapshot = snapshots.remove(&principal, &request.snapshot).await?;
-            let change = Change {
-                command: "snapshot_rm",
-                team: Some(&snapshot.team),
-                summary: &snapshot.name,
-                arguments: json!({"id": snapshot.id, "name": snapshot.name}),
-            };
-            controller.record_change(&principal, change);
+            controller.record_snapshot_removal(&principal, &snapshot);
             Ok(RemoveSnapshotResponse {})
         })
         .await
@@ -70,5 +81,23 @@ impl Service {
         Ok(ForkResponse {
             sandboxes: join_all(descriptions).await,
         })
+    }
+
+    pub async fn rollback(
+        &self,
+        principal: &Principal,
+        request: RollbackRequest,
+    ) -> Result<RollbackResponse> {
+        let controller = self.authorize(principal, Operation::Rollback)?;
+        let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
+        let sandboxes = controller.sandboxes.clone();
+        let principal = principal.clone();
+        run_to_completion(async move {
+            sandboxes
+                .roll_back(&principal, &sandbox, &request.snapshot)
+                .await
+        })
+        .await?;
+        Ok(RollbackResponse {})
     }
 }

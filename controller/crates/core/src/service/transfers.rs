@@ -48,10 +48,12 @@ impl Service {
         run_to_completion(async move {
             let _writing = sandbox.writing().await;
             let unpack = async |steps| {
+                sandbox.expect_marks()?;
                 let daemon = sandbox.daemon().await?;
                 Ok(daemon.archives().unpack(steps).await?.into_inner())
             };
-            let unpacked = relay_to_daemon(first, rest, |request| request.step, unpack).await;
+            let relay = relay_to_daemon(first, rest, |request| request.step, unpack);
+            let unpacked = sandbox.unless_rolled_back(relay).await;
             store.conclude(entry, unpacked.as_ref().map(|_| "copied"));
             Ok(UploadResponse {
                 unpacked: Some(unpacked?),

@@ -1,4 +1,7 @@
--- From format 2 to format 3: layers and images.
+-- From format 2 to format 3: layers, images, and the labels and lifetimes of snapshots.
+
+ALTER TABLE snapshots ADD COLUMN labels TEXT NOT NULL DEFAULT '{}';    -- JSON
+ALTER TABLE snapshots ADD COLUMN life TEXT NOT NULL DEFAULT '{}';      -- JSON: its TTL and its lease
 
 CREATE TABLE layers (
     id       TEXT PRIMARY KEY,             -- also the name of its directory

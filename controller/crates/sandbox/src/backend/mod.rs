@@ -119,6 +119,11 @@ pub trait Backend: Send + Sync {
     /// Ends the machine's processes and keeps its files.
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()>;
 
+    /// Like `stop`, but the machine may be stopped or gone already, and its processes have ended when this returns.
+    async fn ensure_stopped(&self, sandbox: &SandboxContext) -> Result<()> {
+        self.stop(sandbox).await
+    }
+
     /// Deletes the machine, which may be half created or already gone. The lifecycle then deletes `sandbox.directory`.
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()>;
 
@@ -217,6 +222,26 @@ pub trait Backend: Send + Sync {
     /// Restores those files of a snapshot that `create` could not, now that the daemon runs.
     async fn restore_files(&self, _sandbox: &SandboxContext, _directory: &Path) -> Result<()> {
         Ok(())
+    }
+
+    /// What must be equal for two machines to have the same image. The default is the image's name.
+    fn image_key(&self) -> Option<&str> {
+        self.stored_settings().image
+    }
+
+    /// The settings of a new machine that takes this one's place in a rollback to a snapshot with the settings `snapshot`.
+    /// The two machines exist side by side for a while. `None` means that the backend has `replace_files` instead.
+    fn replacement_settings(&self, _snapshot: &BackendSpec) -> Result<Option<BackendSpec>> {
+        Ok(None)
+    }
+
+    /// Gives a machine that is stopped the files of a snapshot, in one step that no crash can divide.
+    async fn replace_files(
+        &self,
+        _sandbox: &SandboxContext,
+        _snapshot: &SnapshotDirectory,
+    ) -> Result<()> {
+        Err(Reason::Internal.because("the backend cannot replace its files"))
     }
 
     /// The disk space of what a snapshot holds outside its directory, without the image that its sandbox started from.

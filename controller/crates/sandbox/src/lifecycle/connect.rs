@@ -62,9 +62,9 @@ impl Sandbox {
             return Ok(());
         }
         match &origin {
-            Origin::New(source) => self.backend.create(&self.context, *source).await?,
+            Origin::New(source) => self.backend().create(&self.context, *source).await?,
             Origin::Pool(warm) => {
-                self.backend
+                self.backend()
                     .claim_from_pool(&self.context, warm.created_ms)
                     .await?;
                 if let Some(daemon) = warm.connected() {
@@ -76,7 +76,7 @@ impl Sandbox {
         }
         let daemon = self.daemon().await?;
         if let Origin::New(MachineSource::Snapshot(directory)) = origin {
-            self.backend
+            self.backend()
                 .restore_files(&self.context, &directory.path)
                 .await?;
         }
@@ -179,12 +179,18 @@ impl Sandbox {
         if self.capabilities().stop_mode != StopMode::Freeze {
             self.refuse_if_lease_ended()?;
         }
+        self.remove_spare_machine().await?;
         let mut daemon = self.connect_with_timeout().await?;
         // A daemon that an earlier release started has no guard, so it is replaced.
         if self.spec.machine.mount.is_some() && !daemon.facts.guards_workspace {
             self.stop_daemon_or_warn().await;
             daemon = self.connect_with_timeout().await?;
         }
+        self.adopt(daemon).await
+    }
+
+    /// Makes a daemon that has just connected the sandbox's own. The caller holds `locks.daemon`.
+    pub(super) async fn adopt(self: &Arc<Self>, daemon: Daemon) -> Result<Daemon> {
         if self.life().has_had_deadline {
             self.send_deadline(&daemon).await?;
         }
@@ -209,7 +215,8 @@ impl Sandbox {
     }
 
     async fn connect_backend(&self) -> Result<Daemon> {
-        let connect = self.backend.connect(&self.context);
+        let backend = self.backend();
+        let connect = backend.connect(&self.context);
         if !self.capabilities().cancellable_start {
             return connect.await;
         }
@@ -278,7 +285,7 @@ impl Sandbox {
         {
             return failure;
         }
-        let Some(mut cause) = self.backend.explain_disconnect(&self.context).await else {
+        let Some(mut cause) = self.backend().explain_disconnect(&self.context).await else {
             return failure;
         };
         cause.reason = Reason::Unavailable;
@@ -309,7 +316,7 @@ impl Sandbox {
     /// The caller holds `locks.daemon`.
     pub(super) async fn stop_daemon(&self) -> Result<()> {
         self.connection.clear();
-        self.backend.stop(&self.context).await
+        self.backend().stop(&self.context).await
     }
 
     /// The caller holds `locks.daemon`.

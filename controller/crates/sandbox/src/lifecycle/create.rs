@@ -20,14 +20,13 @@ use super::{Event, Life, Origin, lease::count_active};
 use crate::{
     Sandbox, Sandboxes, SetupError, Spec,
     backend::MachineSource,
+    labels,
     request::{DEFAULT_PROFILE, SandboxRequest},
     sandboxes::SandboxMap,
     snapshots::Snapshot,
     spec,
 };
 
-const MAX_LABELS: usize = 64;
-const MAX_LABEL_BYTES: usize = 256;
 /// How many sandboxes with an ended lease are kept for each slot under `max_sandboxes`.
 const MAX_RETAINED_PER_SLOT: usize = 10;
 
@@ -83,18 +82,7 @@ impl Identity {
         if let Some(name) = &self.name {
             principal::validate_name("sandbox", name)?;
         }
-        let are_labels_valid = self
-            .labels
-            .iter()
-            .all(|(name, value)| is_valid_label(name, value));
-        if are_labels_valid && self.labels.len() <= MAX_LABELS {
-            return Ok(());
-        }
-        Err(Reason::InvalidInput
-            .because("a label has no name, has `=` in its name, or is past a limit")
-            .hint(format!(
-                "give up to {MAX_LABELS}, with names and values of up to {MAX_LABEL_BYTES} bytes"
-            )))
+        labels::validate(&self.labels)
     }
 
     pub(crate) fn row(&self, id: &str, spec: &Spec, life: Life) -> Result<SandboxRow> {
@@ -124,13 +112,6 @@ impl Identity {
         };
         other.team() == self.team && (*name == other.name || *name == other.id)
     }
-}
-
-fn is_valid_label(name: &str, value: &str) -> bool {
-    !name.is_empty()
-        && !name.contains('=')
-        && name.len() <= MAX_LABEL_BYTES
-        && value.len() <= MAX_LABEL_BYTES
 }
 
 /// A sandbox that holds its name and has yet to be built.
@@ -165,7 +146,11 @@ impl Sandboxes {
         }
 
         let borrowed = match &request.snapshot {
-            Some(name) => Some(self.snapshots.borrow(principal, name).await?),
+            Some(name) => Some(
+                self.snapshots
+                    .borrow(principal, name, principal.own_team())
+                    .await?,
+            ),
             None => None,
         };
         let snapshot = borrowed.as_ref().map(|borrowed| &*borrowed.snapshot);
@@ -347,7 +332,10 @@ impl Sandboxes {
         let summary = format!(
             "{} ({})",
             sandbox.name,
-            sandbox.image().unwrap_or(spec.machine.backend.name())
+            sandbox
+                .image()
+                .as_deref()
+                .unwrap_or(spec.machine.backend.name())
         );
         let mount = spec.machine.mount.as_ref().map(|mount| &mount.path);
         let arguments =

@@ -17,7 +17,7 @@ use crate::{Daemon, Sandbox, Sandboxes, backend::StopMode, spec};
 
 /// The longest wait between two looks at a deadline, because the clock may be set or the machine may sleep. A failed removal
 /// is also retried after this long.
-const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
+pub(crate) const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// How long files outlast a lease.
 const RETENTION_MS: u64 = 24 * 3_600_000;
 
@@ -102,7 +102,7 @@ fn earliest(first: Option<i64>, second: Option<i64>) -> Option<i64> {
     [first, second].into_iter().flatten().min()
 }
 
-fn time_until(time_ms: i64) -> Duration {
+pub(crate) fn time_until(time_ms: i64) -> Duration {
     Duration::from_millis((time_ms - now_ms()).max(0) as u64)
 }
 
@@ -178,7 +178,7 @@ impl Sandbox {
                 .hint("set a TTL"));
         }
         let proposed = self.life().with(lifetimes);
-        self.backend
+        self.backend()
             .validate_lifetimes(&self.context, proposed.idle_ms, proposed.ttl_ends)
             .await?;
         if self.is_being_removed() {

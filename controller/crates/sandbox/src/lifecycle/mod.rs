@@ -16,6 +16,7 @@ mod lifetimes;
 mod pause;
 mod remove;
 mod repositories;
+mod rollback;
 mod share;
 mod state;
 #[cfg(test)]
@@ -24,7 +25,7 @@ mod tests;
 pub(crate) use self::{
     connect::{Connection, Origin},
     create::Identity,
-    lifetimes::{Life, Usage},
+    lifetimes::{Life, RECHECK_INTERVAL, Usage, time_until},
     pause::Activity,
     state::{Event, State},
 };
@@ -38,9 +39,9 @@ pub use self::{
 pub(crate) struct Locks {
     /// Shared by each change that the daemon itself makes to files, which freezing does not stop. Exclusive for a snapshot.
     pub writes: tokio::sync::RwLock<()>,
-    /// Exclusive while the sandbox is paused, resumed, copied or stopped for its lease. Each call briefly shares it.
+    /// Exclusive while the sandbox is paused, resumed, copied, rolled back or stopped for its lease. Each call briefly shares it.
     pub pause: tokio::sync::RwLock<()>,
-    /// Held by a removal, and by a snapshot to keep one out.
+    /// Held by a removal, and by a snapshot or a rollback to keep one out.
     pub removal: tokio::sync::Mutex<()>,
     /// Held while the daemon is started or stopped.
     pub daemon: tokio::sync::Mutex<()>,

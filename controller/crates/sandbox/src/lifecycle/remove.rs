@@ -112,7 +112,7 @@ impl Sandbox {
         self.transition(Event::RemovalStarted);
         self.gateway.closed.cancel();
         let _stopping = self.locks.daemon.lock().await;
-        if let Err(failure) = self.backend.remove(&self.context).await {
+        if let Err(failure) = self.remove_machines().await {
             if !self.capabilities().forcible_removal {
                 return Err(failure);
             }
@@ -130,6 +130,13 @@ impl Sandbox {
                     error,
                 )
             })
+    }
+
+    async fn remove_machines(&self) -> Result<()> {
+        if let Some(spare) = self.spare_machine()? {
+            spare.remove(&self.context).await?;
+        }
+        self.backend().remove(&self.context).await
     }
 
     fn suggest_forced_removal(&self, failure: Failure) -> Failure {

@@ -2,12 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
+use sandboxctl_host::lock;
 use sandboxd_proto::{
     Reason, Result,
     daemon::{MarkAllRequest, Patch},
 };
 
-use crate::{Clock, Sandbox, backend::StopMode, snapshots::Snapshot, with_timeout};
+use crate::{
+    Clock, Daemon, Sandbox, backend::StopMode, snapshots::Snapshot, spec::Original, with_timeout,
+};
 
 /// The daemon reads every file of each repository once.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -22,6 +25,32 @@ impl Sandbox {
         patch.ancestors = original.ancestors;
     }
 
+    /// Call this before any request with which the daemon may mark a repository, so that forks accept the mark.
+    pub fn expect_marks(&self) -> Result<()> {
+        if !lock(&self.settings).spec.original.has_no_own_marks {
+            return Ok(());
+        }
+        self.change_spec(|spec| spec.original.has_no_own_marks = false)
+    }
+
+    /// The [`Original`] of a sandbox that starts from this one's files.
+    pub(crate) fn as_original(&self) -> Original {
+        let own = lock(&self.settings).spec.original.clone();
+        let mut ancestors = own.ancestors;
+        if !own.has_no_own_marks && !ancestors.contains(&self.id) {
+            ancestors.push(self.id.clone());
+        }
+        let was_mounted = self.spec.machine.mount.is_some();
+        let patches_since_ms = own.patches_since_ms.unwrap_or(self.created_ms);
+        Original {
+            created_ms: Some(self.created_ms),
+            was_mounted,
+            ancestors,
+            patches_since_ms: (!was_mounted).then_some(patches_since_ms),
+            has_no_own_marks: !was_mounted,
+        }
+    }
+
     #[tracing::instrument(level = "debug", skip_all)]
     pub(super) async fn record_repositories(
         self: &Arc<Self>,
@@ -32,26 +61,35 @@ impl Sandbox {
         {
             return Ok(());
         }
-        // The repositories are read just as in the sandbox that they came from.
-        if snapshot.is_some_and(|snapshot| snapshot.spec.original.patches_since_ms.is_some()) {
+        if snapshot.is_some_and(Snapshot::has_marks) {
             return Ok(());
         }
-        let request = MarkAllRequest {
-            original: snapshot.map(patch_base),
-        };
-        let mut repos = self.daemon().await?.repos();
-        let timed_out = || {
-            Reason::TimedOut
-                .because("the sandbox did not finish reading the repositories in its workspace")
-                .hint("have git ignore their large untracked directories, or choose another --workdir")
-        };
-        // A failure of the daemon leaves repositories without a record, which `diff` reports.
-        let mark_all = async {
-            let _ = repos.mark_all(request).await;
-            Ok(())
-        };
-        with_timeout(Clock::Real, TIMEOUT, mark_all, timed_out).await
+        mark_repositories(&self.daemon().await?, snapshot).await
     }
+}
+
+impl Snapshot {
+    /// Whether the snapshot's repositories are read just as in the sandbox that they came from.
+    pub(super) fn has_marks(&self) -> bool {
+        self.spec.original.patches_since_ms.is_some()
+    }
+}
+
+pub(super) async fn mark_repositories(daemon: &Daemon, snapshot: Option<&Snapshot>) -> Result<()> {
+    let request = MarkAllRequest {
+        original: snapshot.map(patch_base),
+    };
+    let timed_out = || {
+        Reason::TimedOut
+            .because("the sandbox did not finish reading the repositories in its workspace")
+            .hint("have git ignore their large untracked directories, or choose another --workdir")
+    };
+    // A failure of the daemon leaves repositories without a record, which `diff` reports.
+    let mark_all = async {
+        let _ = daemon.repos().mark_all(request).await;
+        Ok(())
+    };
+    with_timeout(Clock::Real, TIMEOUT, mark_all, timed_out).await
 }
 
 /// A sandbox that is created from a snapshot starts its patches where the original did.

@@ -28,7 +28,7 @@ impl Sandbox {
         snapshot: &SnapshotDirectory,
         activity: Activity,
     ) -> Result<bool> {
-        if activity == Activity::Busy || !self.backend.can_share_files(&self.context).await {
+        if activity == Activity::Busy || !self.backend().can_share_files(&self.context).await {
             return Ok(false);
         }
         let shared = {
@@ -37,7 +37,7 @@ impl Sandbox {
                 return Ok(false);
             }
             self.stop_daemon().await?;
-            self.backend.share_files(&self.context, snapshot).await
+            self.backend().share_files(&self.context, snapshot).await
         };
         // The snapshot is whole even if this fails, and the sandbox's next use tries again.
         if activity == Activity::Idle

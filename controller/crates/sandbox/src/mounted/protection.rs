@@ -185,7 +185,8 @@ impl Sandbox {
     }
 
     async fn run_helper(&self, plan: ProtectPlan) -> Result<()> {
-        let run = self.backend.protect_mount(&self.context, plan);
+        let backend = self.backend();
+        let run = backend.protect_mount(&self.context, plan);
         let timed_out = || {
             Reason::TimedOut
                 .because("protecting the mounted directory took too long")

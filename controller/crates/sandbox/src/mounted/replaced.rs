@@ -47,7 +47,7 @@ impl Sandbox {
             "its mounted directory was replaced",
             &json!({}),
         )?;
-        let stopped = self.backend.stop_for_remount(&self.context).await;
+        let stopped = self.backend().stop_for_remount(&self.context).await;
         self.host
             .store
             .conclude(entry, stopped.as_ref().map(|()| "stopped"));

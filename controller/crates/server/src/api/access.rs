@@ -83,6 +83,7 @@ fn operation_at(path: &str) -> Option<Operation> {
         ("SnapshotService", "ListSnapshots") => Operation::ListSnapshots,
         ("SnapshotService", "RemoveSnapshot") => Operation::RemoveSnapshot,
         ("SnapshotService", "Fork") => Operation::Fork,
+        ("SnapshotService", "Rollback") => Operation::Rollback,
         ("ToolService", "ListTools") => Operation::ListTools,
         ("ToolService", "CheckPolicy") => Operation::CheckPolicy,
         ("ToolService", "Call") => Operation::Call,

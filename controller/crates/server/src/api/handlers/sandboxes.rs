@@ -74,8 +74,8 @@ impl SnapshotService for Api {
         &self,
         request: Request<ListSnapshotsRequest>,
     ) -> GrpcResult<ListSnapshotsResponse> {
-        let (principal, _) = split(request);
-        unary(self.service.list_snapshots(&principal))
+        let (principal, request) = split(request);
+        unary(self.service.list_snapshots(&principal, request).await)
     }
 
     async fn remove_snapshot(
@@ -89,5 +89,10 @@ impl SnapshotService for Api {
     async fn fork(&self, request: Request<ForkRequest>) -> GrpcResult<ForkResponse> {
         let (principal, request) = split(request);
         unary(self.service.fork(&principal, request).await)
+    }
+
+    async fn rollback(&self, request: Request<RollbackRequest>) -> GrpcResult<RollbackResponse> {
+        let (principal, request) = split(request);
+        unary(self.service.rollback(&principal, request).await)
     }
 }
