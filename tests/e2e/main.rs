@@ -111,6 +111,7 @@ mod reference;
 mod released;
 mod rules;
 mod secrets;
+mod snapshots;
 mod standalone;
 mod upgrade;
 mod web;

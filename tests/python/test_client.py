@@ -252,6 +252,22 @@ def test_a_call_and_the_events_go_on_with_the_next_controller():
         assert next(event for event in events if event.entry.status == "ok").entry.call_id == waiting.call_id
 
 
+def test_a_leased_snapshot_serves_rollbacks_until_its_client_is_closed():
+    client = sandboxctl.connect()
+    with client.create() as box:
+        box.write_file("file", "good")
+        leased = box.snapshot(labels={"run": "1"}, lease=4)
+        box.snapshot("brief", ttl=6)
+        box.write_file("file", "bad")
+        eventually(lambda: len(client.snapshots()) < 2)
+        box.rollback(leased)
+        assert box.read_file("file") == b"good"
+    [listed] = client.snapshots({"run": "1"})
+    assert (listed.id, listed.size_bytes > 0, client.snapshots({"run": "2"})) == (leased.id, True, [])
+    client.close()
+    eventually(lambda: not facts("snapshot", "ls"))
+
+
 @pytest.mark.anyio
 async def test_with_asyncio_a_cancelled_task_ends_its_call_and_a_blocked_loop_keeps_its_lease(tmp_path):
     async def approve(_):

@@ -153,6 +153,12 @@ impl Things {
             ),
             ("Fork", ORCHESTRATOR, it.clone()),
             (
+                "Rollback",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "snapshot": snapshot}),
+            ),
+            ("Renew", ORCHESTRATOR, json!({"snapshots": [snapshot]})),
+            (
                 "CheckPolicy",
                 ORCHESTRATOR,
                 json!({"scope": it, "tool": "ls", "argumentsJson": "{}"}),

@@ -19,6 +19,8 @@ fn nothing_is_lost_or_run_twice_while_the_controller_and_daemons_are_killed() {
         report.controllers_killed > 0
             && report.daemons_killed > 0
             && report.cut_off > 0
+            && report.forks > 0
+            && report.rollbacks > 0
             && report.approved > 0,
         "{report:?}"
     );

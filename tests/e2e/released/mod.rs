@@ -79,6 +79,8 @@ fn as_root_a_state_directory_of_format_2_opens_whole() {
         bash("forked", "echo new >>file; cat file ~/note").ok(),
         "café\nlater\nnew\ncafé\n"
     );
+    rig.run(&["rollback", "forked", "saved"]).ok();
+    assert_eq!(rig.run(&["exec", "forked", "cat", "file"]).ok(), "café\n");
 }
 
 /// A later build may print more fields than the release did, but no fewer and no other values.

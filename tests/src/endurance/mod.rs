@@ -40,6 +40,8 @@ const STAGES: [(u64, Victims); 5] = [
     (100, Victims::Daemons),
 ];
 const SPARED: usize = 4;
+/// The label of every fork and snapshot.
+const BRANCH_LABEL: &str = "branch";
 
 pub struct Plan {
     pub seed: u64,
@@ -57,6 +59,8 @@ pub struct Report {
     /// The number of calls that a kill interrupted.
     pub cut_off: u64,
     pub approved: usize,
+    pub forks: u64,
+    pub rollbacks: u64,
     /// The resource usage after each of the `STAGES`.
     pub usage: [Usage; 5],
 }
@@ -81,6 +85,9 @@ pub fn run(plan: &Plan) -> Report {
         ids.iter()
             .map(|id| Worker::new(&rig, id, Random(random.below(u64::MAX)), &calls)),
     );
+    for (index, worker) in workers.iter_mut().enumerate() {
+        worker.may_branch = index % SPARED != 0;
+    }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
@@ -144,6 +151,14 @@ pub fn run(plan: &Plan) -> Report {
     }
     let daemons = Vec::from_iter(ids.iter().filter_map(|id| daemon(&rig, id)));
     assert!(rig.command(&["rm"]).args(&ids).status().unwrap().success());
+    rig.run(&["rm", "--label", BRANCH_LABEL]).ok();
+    rig.run(&["snapshot", "rm", "--label", BRANCH_LABEL]).ok();
+    eventually("no layer is left", || {
+        fs::read_dir(rig.home().join("state/layers"))
+            .unwrap()
+            .count()
+            == 0
+    });
     eventually("no daemon is left", || {
         !daemons.iter().copied().any(host::is_alive)
     });
@@ -159,6 +174,8 @@ pub fn run(plan: &Plan) -> Report {
         daemons_killed,
         cut_off: workers.iter().map(|worker| worker.cut_off).sum(),
         approved: workers.iter().map(|worker| worker.approved.len()).sum(),
+        forks: workers.iter().map(|worker| worker.forks).sum(),
+        rollbacks: workers.iter().map(|worker| worker.rollbacks).sum(),
         usage,
     }
 }

@@ -1,5 +1,7 @@
 //! The calls of one sandbox, with a model of what its files may hold.
 
+mod branches;
+
 use std::{
     collections::BTreeMap,
     sync::atomic::{AtomicU64, Ordering},
@@ -20,6 +22,9 @@ use serde_json::{Value, json};
 
 use crate::{Api, Rig};
 
+/// The average number of steps between two forks or rollbacks.
+const STEPS_PER_BRANCH: u64 = 20;
+
 pub(super) struct Worker<'a> {
     rig: &'a Rig,
     id: &'a str,
@@ -27,6 +32,8 @@ pub(super) struct Worker<'a> {
     calls: &'a AtomicU64,
     channel: Option<Channel>,
     is_stormy: bool,
+    /// Whether the worker also takes snapshots, forks and rolls back, all of which restart the daemon.
+    pub may_branch: bool,
     step: u64,
     /// The possible contents of `data`: the last acknowledged change, and each interrupted change since then.
     possible: Vec<String>,
@@ -35,6 +42,8 @@ pub(super) struct Worker<'a> {
     /// The steps that were approved, and whether each is known to have run.
     pub approved: Vec<(u64, bool)>,
     pub cut_off: u64,
+    pub rollbacks: u64,
+    pub forks: u64,
 }
 
 impl<'a> Worker<'a> {
@@ -49,11 +58,14 @@ impl<'a> Worker<'a> {
             calls,
             channel: None,
             is_stormy: true,
+            may_branch: false,
             step: 0,
             possible,
             answered: Vec::new(),
             approved: Vec::new(),
             cut_off: 0,
+            rollbacks: 0,
+            forks: 0,
         }
     }
 
@@ -62,6 +74,10 @@ impl<'a> Worker<'a> {
         while self.calls.load(Ordering::Relaxed) < until {
             self.step += 1;
             let mark = format!("mark {}.", self.step);
+            if self.may_branch && self.random.below(STEPS_PER_BRANCH) == 0 {
+                self.branch(&mark).await;
+                continue;
+            }
             let kind = self.random.below(10);
             let size = self.random.below(14);
             let content = self.possible[0].clone();
@@ -98,7 +114,7 @@ impl<'a> Worker<'a> {
                         .await;
                     self.approved.push((self.step, done.is_some()));
                 }
-                6..8 => self.check_content().await,
+                6..8 => self.check_content(self.id).await,
                 _ => {
                     let content = format!(
                         "{mark}\n{}",
@@ -130,9 +146,9 @@ impl<'a> Worker<'a> {
         self.possible.push(content);
     }
 
-    async fn check_content(&mut self) {
+    async fn check_content(&mut self, sandbox: &str) {
         let request = ReadFileRequest {
-            sandbox: self.id.into(),
+            sandbox: sandbox.into(),
             path: "data".into(),
         };
         let read = async |channel| {

@@ -116,7 +116,7 @@ impl SessionSandbox {
             if let Some(sandbox) = self.sandbox_to_renew()
                 && let Ok(client) = self.client().await
             {
-                let _ = sandboxes::renew(&client, vec![sandbox]).await;
+                let _ = sandboxes::renew(&client, vec![sandbox], Vec::new()).await;
             }
             time::sleep(Duration::from_millis(lease_ms / 3)).await;
         }
@@ -181,7 +181,7 @@ impl SandboxSource for SessionSandbox {
         if let Some(id) = self.known_id(client) {
             if self.lease_ms().is_some() {
                 // The lease may have ended while the machine slept. If renewal fails, the call reports why.
-                let _ = sandboxes::renew(client, vec![id.clone()]).await;
+                let _ = sandboxes::renew(client, vec![id.clone()], Vec::new()).await;
             }
             return Ok(id);
         }
