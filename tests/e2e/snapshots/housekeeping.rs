@@ -26,7 +26,7 @@ fn labels_select_what_is_listed_and_removed() {
     snapshot(&sandbox, &["--name", "c"]);
     let long_label = format!("run={}", "x".repeat(257));
     rig.run(&["snapshot", "create", &sandbox.id, "--label", &long_label])
-        .refused(1, &["256 bytes"]);
+        .refused(2, &["256 bytes"]);
     rig.run(&["stop"]).ok();
 
     assert_eq!(

@@ -185,7 +185,7 @@ fn a_mounted_directory_is_never_rolled_back_but_its_snapshot_fits_a_copy() {
     let saved = snapshot(&sandbox, &[]);
     sandbox.sh("echo newer >file");
 
-    roll_back(&sandbox, &saved).refused(1, &["mounts", "create --from"]);
+    roll_back(&sandbox, &saved).refused(2, &["mounts", "create --from"]);
 
     assert_eq!(sandbox.sh("cat file"), "newer\n");
     move_to_fork(&mut sandbox);
@@ -210,9 +210,8 @@ fn a_snapshot_that_does_not_fit_is_refused_and_nothing_changes() {
     sandbox.sh("touch file; sleep 4321 >/dev/null 2>&1 &");
 
     roll_back(&sandbox, "missing").refused(1, &["there is no snapshot"]);
-    roll_back(&sandbox, theirs.trim()).refused(1, &["of the team red"]);
-    roll_back(&sandbox, "elsewhere").refused(
-        1,
+    roll_back(&sandbox, theirs.trim()).refused(2, &["of the team red"]);
+    roll_back(&sandbox, "elsewhere").refused(2,
         &["its workspace is /project, and the sandbox's is /workspace"],
     );
 
@@ -232,8 +231,8 @@ fn docker_a_refusal_names_the_backend_the_image_and_the_root() {
     for name in ["local", "other"] {
         rig.run(&["snapshot", "create", name, "--name", name]).ok();
     }
-    roll_back(&sandbox, "local").refused(1, &["its backend is local, and the sandbox's is docker"]);
-    roll_back(&sandbox, "other").refused(1, &[&image("non-root"), "its root is read-only"]);
+    roll_back(&sandbox, "local").refused(2, &["its backend is local, and the sandbox's is docker"]);
+    roll_back(&sandbox, "other").refused(2, &[&image("non-root"), "its root is read-only"]);
 }
 
 #[test]
