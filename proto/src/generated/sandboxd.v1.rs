@@ -5018,7 +5018,7 @@ pub struct LayerJob {
     #[prost(message, optional, tag = "2")]
     pub users: ::core::option::Option<UserMapping>,
     /// What to do.
-    #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7")]
+    #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7, 8, 9")]
     pub work: ::core::option::Option<layer_job::Work>,
 }
 /// Nested message and enum types in `LayerJob`.
@@ -5041,6 +5041,12 @@ pub mod layer_job {
         /// Moves a directory into a layer.
         #[prost(message, tag = "7")]
         Graft(super::Graft),
+        /// Fills a layer from the tar archive that follows the job on standard input.
+        #[prost(message, tag = "8")]
+        Unpack(super::UnpackLayer),
+        /// Writes the layer with this name to standard output, as a tar archive.
+        #[prost(string, tag = "9")]
+        Pack(::prost::alloc::string::String),
     }
 }
 /// A request to copy layers into one that has the same effect.
@@ -5074,6 +5080,16 @@ pub struct Graft {
     /// The absolute path in the overlay. The directory hides whatever the lower layers have there.
     #[prost(string, tag = "2")]
     pub path: ::prost::alloc::string::String,
+}
+/// A request to unpack one of an image's layers.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct UnpackLayer {
+    /// The empty layer to fill.
+    #[prost(string, tag = "1")]
+    pub layer: ::prost::alloc::string::String,
+    /// The most that the files may take, in bytes. Each entry also counts as one block.
+    #[prost(uint64, tag = "2")]
+    pub max_bytes: u64,
 }
 /// What a job has written or measured.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

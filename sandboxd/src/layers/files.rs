@@ -17,6 +17,21 @@ pub(super) const OVERLAY_PREFIX: &[u8] = b"user.overlay.";
 const OPAQUE: &CStr = c"user.overlay.opaque";
 const ORIGIN: &CStr = c"user.overlay.origin";
 
+/// In an image's archive, an empty file with this prefix hides the rest of its name.
+pub(super) const WHITEOUT_PREFIX: &str = ".wh.";
+/// In an image's archive, an empty file with this name makes its directory opaque.
+pub(super) const OPAQUE_MARKER: &str = ".wh..wh..opq";
+/// In an image's archive, a PAX record with this prefix is an extended attribute.
+pub(super) const PAX_XATTR_PREFIX: &str = "SCHILY.xattr.";
+
+/// The name and the value of an extended attribute.
+pub(super) type Attribute = (Vec<u8>, Vec<u8>);
+
+/// Whether an extended attribute is kept on the way into or out of an image's archive.
+pub(super) fn is_portable_attribute(name: &[u8]) -> bool {
+    name.starts_with(b"user.") && !name.starts_with(OVERLAY_PREFIX)
+}
+
 pub(crate) fn open_directory(parent: impl AsFd, name: impl Arg) -> Result<OwnedFd, Errno> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     fs::openat(parent, name, flags, Mode::empty())
@@ -71,29 +86,42 @@ pub(super) fn copy_attributes_at(
 }
 
 fn copy_extended_attributes(from: impl AsFd, to: impl AsFd) -> Result<(), Errno> {
-    let mut names = match fs::flistxattr(&from, &mut [0_u8; 0]) {
-        Ok(0) | Err(Errno::NOTSUP) => return Ok(()),
-        length => vec![0_u8; length?],
-    };
-    let length = fs::flistxattr(&from, &mut names[..])?;
-    for name in names[..length].split(|byte| *byte == 0) {
-        // Security labels are the host's to assign.
-        let is_files_own = name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_");
-        if !is_files_own || name.starts_with(OVERLAY_PREFIX) {
-            continue;
-        }
-        let mut value = vec![0_u8; fs::fgetxattr(&from, name, &mut [0_u8; 0])?];
-        let length = fs::fgetxattr(&from, name, &mut value[..])?;
-        fs::fsetxattr(&to, name, &value[..length], XattrFlags::empty())?;
+    // Security labels are the host's to assign.
+    let is_files_own =
+        |name: &[u8]| is_portable_attribute(name) || name.starts_with(b"system.posix_acl_");
+    for (name, value) in extended_attributes(from, is_files_own)? {
+        fs::fsetxattr(&to, name, &value, XattrFlags::empty())?;
     }
     Ok(())
+}
+
+/// Reads the extended attributes of a file whose names `is_wanted` accepts.
+pub(super) fn extended_attributes(
+    file: impl AsFd,
+    is_wanted: fn(&[u8]) -> bool,
+) -> Result<Vec<Attribute>, Errno> {
+    let mut names = match fs::flistxattr(&file, &mut [0_u8; 0]) {
+        Ok(0) | Err(Errno::NOTSUP) => return Ok(Vec::new()),
+        length => vec![0_u8; length?],
+    };
+    let length = fs::flistxattr(&file, &mut names[..])?;
+    let mut attributes = Vec::new();
+    for name in names[..length].split(|byte| *byte == 0) {
+        if is_wanted(name) {
+            let mut value = vec![0_u8; fs::fgetxattr(&file, name, &mut [0_u8; 0])?];
+            let length = fs::fgetxattr(&file, name, &mut value[..])?;
+            value.truncate(length);
+            attributes.push((name.into(), value));
+        }
+    }
+    Ok(attributes)
 }
 
 fn owner(stat: &Stat) -> (Uid, Gid) {
     (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid))
 }
 
-fn times(stat: &Stat) -> Timestamps {
+pub(super) fn times(stat: &Stat) -> Timestamps {
     let modified = Timespec {
         tv_sec: stat.st_mtime,
         tv_nsec: stat.st_mtime_nsec as _,

@@ -8,6 +8,8 @@ pub(crate) mod files;
 mod manifest;
 mod measure;
 mod mounted;
+mod pack;
+mod unpack;
 
 use std::{
     env,
@@ -64,6 +66,8 @@ fn do_job() -> Result<LayerReport> {
         Work::Remove(layer) => empty(layer.as_ref()).step("delete the files")?,
         Work::Probe(overlay) => mounted::probe(&overlay, mapped_store).step("use an overlay")?,
         Work::Graft(request) => mounted::graft(&request).step("add the directory")?,
+        Work::Unpack(request) => unpack::unpack(&request, mapping.others, input)?,
+        Work::Pack(layer) => pack::pack(&layer).step("pack the files")?,
     }
     Ok(report)
 }

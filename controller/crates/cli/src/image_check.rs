@@ -1,5 +1,7 @@
 //! The `image check` command: calls each tool in a throwaway sandbox, and checks its result.
 
+use sandboxctl_config::BackendName;
+use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
@@ -10,10 +12,12 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{args::OutputOptions, display, images, sandboxes};
+use super::{args::OutputOptions, display, image_store, images, sandboxes};
 
 /// The checks' files go in this directory of the workspace, so that a workspace that cannot be written fails.
 const DIRECTORY: &str = "sandboxctl-check";
+/// The label in which an image lists the languages that it has servers for.
+const LANGUAGES_LABEL: &str = "sandboxd.languages";
 const NOTEBOOK: &str = r#"{"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}"#;
 const USER_FIX: &str = "give the image's USER a WORKDIR that it can write to";
 
@@ -121,11 +125,20 @@ pub(super) async fn check(
     client: &Client,
     backends: &Backends,
     image: String,
+    backend: Option<String>,
     profile: Option<String>,
     output: OutputOptions,
 ) -> Result<u8> {
-    let languages = images::builder(backends).await?.languages(&image).await?;
+    let languages = languages_of(
+        client,
+        backends,
+        &image,
+        backend.as_deref(),
+        profile.as_deref(),
+    )
+    .await?;
     let request = CreateRequest {
+        backend,
         profile,
         image: Some(image.clone()),
         languages,
@@ -170,6 +183,30 @@ pub(super) async fn check(
         print_table(&checker.rows);
     }
     Ok(u8::from(!passed))
+}
+
+/// The languages whose servers the image's label names. The image is looked for where the sandbox will look for it.
+async fn languages_of(
+    client: &Client,
+    backends: &Backends,
+    image: &str,
+    backend: Option<&str>,
+    profile: Option<&str>,
+) -> Result<Vec<String>> {
+    let profile = sandboxctl_config::load(&Home::from_env()?.config, profile.unwrap_or("default"))?;
+    let mut settings = profile.sandbox.unwrap_or_default();
+    settings.lacks_engine = !backends.has_engine(&backends.host_env());
+    let backend = backend.unwrap_or(settings.backend_for_images().as_str());
+    let mut labels = if backend == BackendName::DEFAULT.as_str() {
+        image_store::pull(client, backends, image.into(), true)
+            .await?
+            .labels
+    } else {
+        images::builder(backends).await?.labels(image).await?
+    };
+    let languages = labels.remove(LANGUAGES_LABEL).unwrap_or_default();
+    let names = languages.split([',', ' ']).filter(|name| !name.is_empty());
+    Ok(names.map(str::to_owned).collect())
 }
 
 impl Checker<'_> {

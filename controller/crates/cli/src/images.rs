@@ -17,6 +17,7 @@ use sandboxd_proto::{
     address::{Address, read_token},
     controller::{Attachment, CreateRequest, Progress},
 };
+use tempfile::NamedTempFile;
 
 use super::{args::Attach, bar::Bar, display, sandboxes};
 
@@ -90,25 +91,32 @@ pub(super) fn export(backends: &Backends, path: PathBuf) -> Result<()> {
         display::write(&daemon);
         return Ok(());
     }
+    // An existing file is replaced by a rename, because a running executable cannot be written to.
+    let (mut draft, target) = draft_beside(&path)?;
+    let write = || -> io::Result<()> {
+        draft.write_all(&daemon)?;
+        draft
+            .as_file()
+            .set_permissions(Permissions::from_mode(0o755))?;
+        draft.persist(target)?;
+        Ok(())
+    };
+    write().map_err(|error| Failure::io(format_args!("write {}", path.display()), error))
+}
+
+/// Creates a temporary file that is to replace `path`. Also returns the path to rename it to, with links resolved.
+pub(super) fn draft_beside(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
     if path.metadata().is_ok_and(|old| !old.is_file()) {
         return Err(Reason::InvalidInput
             .because(format!("{} is not a file", path.display()))
             .hint("give `-` for standard output"));
     }
-    write_executable(&path, &daemon)
-        .map_err(|error| Failure::io(format_args!("write {}", path.display()), error))
-}
-
-/// Replaces an existing file by a rename, because a running executable cannot be written to.
-fn write_executable(path: &Path, content: &[u8]) -> io::Result<()> {
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let directory = path.parent().unwrap_or(&path).canonicalize()?;
-    let mut file = tempfile::NamedTempFile::new_in(directory)?;
-    file.write_all(content)?;
-    file.as_file()
-        .set_permissions(Permissions::from_mode(0o755))?;
-    file.persist(path)?;
-    Ok(())
+    let create = || -> io::Result<_> {
+        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let directory = target.parent().unwrap_or(&target).canonicalize()?;
+        Ok((NamedTempFile::new_in(directory)?, target))
+    };
+    create().map_err(|error| Failure::io(format_args!("write {}", path.display()), error))
 }
 
 pub(super) async fn attach(

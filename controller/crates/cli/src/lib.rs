@@ -20,6 +20,7 @@ mod forward;
 mod git_dir;
 mod history;
 mod image_check;
+mod image_store;
 mod images;
 mod input;
 mod logging;
@@ -186,7 +187,9 @@ fn validate_target(command: &Command, options: &ControllerOptions, target: &Targ
     let is_remote = target.remote.is_some();
     let is_local_only = matches!(
         command,
-        Command::Attach(_) | Command::Doctor(_) | Command::Image(_)
+        Command::Attach(_)
+            | Command::Doctor(_)
+            | Command::Image(Image::Build { .. } | Image::Add { .. } | Image::Check { .. })
     );
     if is_remote && is_local_only {
         return Err(Reason::InvalidInput
@@ -282,6 +285,9 @@ async fn dispatch(
         Command::Todos { id, listing } => history::todos(&connect().await?, id, listing).await?,
 
         // Images.
+        Command::Image(Image::Store(command)) => {
+            image_store::run(&connect().await?, backends, command).await?
+        }
         Command::Image(Image::Build {
             name,
             base,
@@ -291,10 +297,19 @@ async fn dispatch(
         Command::Image(Image::Add { image, tag }) => images::add(backends, &image, tag).await?,
         Command::Image(Image::Check {
             image,
+            backend,
             profile,
             listing,
         }) => {
-            return image_check::check(&connect().await?, backends, image, profile, listing).await;
+            return image_check::check(
+                &connect().await?,
+                backends,
+                image,
+                backend,
+                profile,
+                listing,
+            )
+            .await;
         }
         Command::Daemon(Daemon::Export { path }) => images::export(backends, path)?,
 

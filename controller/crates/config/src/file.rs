@@ -10,8 +10,8 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 
 use super::{
-    Auth, DeclaredTool, Origins, PROVIDER_SEPARATOR, Profile, SandboxSettings, ToolSummary,
-    closest, matches_wildcard, origins::LineIndex, profile::DEFAULT_MAX_SANDBOXES,
+    Auth, DeclaredTool, ImageStoreSettings, Origins, PROVIDER_SEPARATOR, Profile, SandboxSettings,
+    ToolSummary, closest, matches_wildcard, origins::LineIndex, profile::DEFAULT_MAX_SANDBOXES,
 };
 
 /// The name of the built-in default profile, which a `[profile.default]` table does not replace.
@@ -21,6 +21,7 @@ pub const BUILT_IN: &str = "(built in)";
 #[serde(default, deny_unknown_fields)]
 struct File {
     max_sandboxes: Option<usize>,
+    images: ImageStoreSettings,
     profile: BTreeMap<String, Profile>,
     tool: BTreeMap<String, DeclaredTool>,
     connection: BTreeMap<String, Auth>,
@@ -96,6 +97,11 @@ pub fn load(path: &Path, name: &str) -> Result<Profile> {
         descriptions,
         ..profile
     })
+}
+
+/// Reads the file afresh, and returns its `[images]` table.
+pub fn load_image_settings(path: &Path) -> Result<ImageStoreSettings> {
+    Ok(parse(path, &read_text(path)?)?.images)
 }
 
 fn unknown_profile(path: &Path, name: &str, file: &File) -> Failure {

@@ -10,6 +10,7 @@ mod backend;
 mod declared;
 mod file;
 mod git;
+mod images;
 mod kubernetes;
 mod lsp;
 mod macros;
@@ -29,8 +30,9 @@ pub use self::{
         Auth, BodyType, DeclaredTool, OAuth, PROVIDER_SEPARATOR, Program, Rate, ToolSafety,
         ToolSummary, ToolType,
     },
-    file::{BUILT_IN, Declarations, load, profile_names},
+    file::{BUILT_IN, Declarations, load, load_image_settings, profile_names},
     git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
+    images::ImageStoreSettings,
     kubernetes::KubernetesSettings,
     lsp::LspSettings,
     network::{HeaderSetting, HostPattern, NetworkSettings, Route},

@@ -1,12 +1,17 @@
 //! Builds images: those that come with the program, and any other with the daemon added.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    sync::Arc,
+};
 
 use bollard::{
     models::{BuildInfo, ImageInspect},
-    query_parameters::BuildImageOptions,
+    query_parameters::{BuildImageOptions, ExportImageOptions},
 };
-use futures_util::StreamExt;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use sandboxctl_host::progress::ProgressReporter;
 use sandboxctl_sandbox::{
     EmbeddedDaemon,
@@ -44,9 +49,6 @@ const DEFINITIONS: [(&str, &[u8]); 17] = files![
     "install/python",
     "install/rust",
 ];
-
-/// The image label that lists the languages whose servers the image holds.
-const LANGUAGES_LABEL: &str = "sandboxd.languages";
 
 /// Builds images on the engine that a caller's variables name, and reports each line of a build to `progress`.
 pub(crate) struct DockerImageBuilder {
@@ -104,15 +106,22 @@ impl ImageBuilder for DockerImageBuilder {
             .await
     }
 
-    async fn languages(&self, name: &str) -> Result<Vec<String>> {
+    async fn labels(&self, name: &str) -> Result<BTreeMap<String, String>> {
         let config = self.find_or_pull(name).await?.config.unwrap_or_default();
-        let mut labels = config.labels.unwrap_or_default();
-        let languages = labels.remove(LANGUAGES_LABEL).unwrap_or_default();
-        Ok(languages
-            .split([',', ' '])
-            .filter(|name| !name.is_empty())
-            .map(str::to_owned)
-            .collect())
+        Ok(config.labels.into_iter().flatten().collect())
+    }
+
+    async fn save(&self, name: &str) -> Result<BoxStream<'static, Result<Bytes>>> {
+        image::validate_name(name)?;
+        let engine = self.engine.clone();
+        let found = engine.inspect_image(name).await;
+        found.map_err(|error| engine.failure("find the image", error))?;
+        let archive = engine
+            .client
+            .export_image(&image::with_tag(name), None::<ExportImageOptions>);
+        Ok(archive
+            .map_err(move |error| engine.failure("save the image", error))
+            .boxed())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     error::Error as _,
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,6 +14,7 @@ use bollard::{
     models::{ContainerInspectResponse, ImageInspect, SystemInfo},
     query_parameters::InspectImageOptions,
 };
+use sandboxctl_host::docker_login::config_dir;
 use sandboxctl_host::lock;
 use sandboxctl_sandbox::backend::HostEnv;
 use sandboxd_proto::{Failure, Reason, Result};
@@ -79,14 +80,6 @@ pub(crate) fn is_installed(host_env: &HostEnv) -> bool {
     }
     let search_path = host_env.get("PATH").map_or("", String::as_str);
     std::env::split_paths(search_path).any(|directory| directory.join("dockerd").is_file())
-}
-
-pub(crate) fn config_dir(host_env: &HostEnv) -> Option<PathBuf> {
-    if let Some(directory) = host_env.get("DOCKER_CONFIG") {
-        return Some(directory.into());
-    }
-    let home = host_env.get("HOME")?;
-    Some(Path::new(home).join(".docker"))
 }
 
 /// Describes the engine that a caller's variables name.

@@ -28,11 +28,7 @@ pub(crate) async fn find_or_pull(
     host_env: &HostEnv,
     progress: &ProgressReporter,
 ) -> Result<ImageInspect> {
-    if !is_valid_name(name) {
-        return Err(Reason::Setup
-            .because(format!("{name:?} is not the name of an image"))
-            .hint("write it as NAME or NAME:TAG"));
-    }
+    validate_name(name)?;
     let find_error = |error| engine.failure("find the image", error);
     if !always_pull {
         match engine.inspect_image(name).await {
@@ -43,6 +39,30 @@ pub(crate) async fn find_or_pull(
     let credentials = credentials::for_image(name, host_env).await?;
     pull(engine, name, credentials, progress).await?;
     engine.inspect_image(name).await.map_err(find_error)
+}
+
+pub(crate) fn validate_name(name: &str) -> Result<()> {
+    if is_valid_name(name) {
+        return Ok(());
+    }
+    Err(Reason::Setup
+        .because(format!("{name:?} is not the name of an image"))
+        .hint("write it as NAME or NAME:TAG"))
+}
+
+/// Adds the default tag to a name that has none, because the engine would take it to mean every tag.
+pub(crate) fn with_tag(name: &str) -> String {
+    let is_id = name.len() >= 12 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if is_id || has_version(name) {
+        name.into()
+    } else {
+        format!("{name}:latest")
+    }
+}
+
+fn has_version(name: &str) -> bool {
+    let last_component = name.rsplit('/').next().unwrap_or(name);
+    last_component.contains([':', '@'])
 }
 
 fn is_valid_name(name: &str) -> bool {
@@ -73,8 +93,7 @@ async fn pull(
         ..Default::default()
     };
     // Without a tag the engine would pull every one.
-    let last_component = name.rsplit('/').next().unwrap_or(name);
-    if !last_component.contains([':', '@']) {
+    if !has_version(name) {
         options.tag = Some("latest".into());
     }
     progress.announce(&format!("Pulling {name}"));

@@ -14,6 +14,7 @@
 //! - [`directory`] inspects a host directory that is shared with a sandbox.
 
 pub mod directory;
+pub mod docker_login;
 pub mod git;
 pub mod home;
 pub mod http_server;

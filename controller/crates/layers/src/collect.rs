@@ -10,7 +10,7 @@ use std::{
 use sandboxctl_host::{blocking, lock};
 use sandboxd_proto::{Failure, Result, daemon::layer_job::Work};
 
-use crate::{Holder, Layers};
+use crate::{Holder, Layers, Stack};
 
 /// The layers that are in use in memory. Its lock also orders each decision to delete a layer against each lookup.
 #[derive(Default)]
@@ -59,6 +59,20 @@ impl Layers {
         let deletion = self.runtime.spawn(self.clone().delete_all(doomed));
         deletion.await.unwrap_or(Ok(()))?;
         forgotten.or_else(|_| self.store.set_stack(&key, &[]))
+    }
+
+    /// Ends a holder, and returns its layers.
+    pub fn take(self: &Arc<Self>, holder: Holder<'_>) -> Result<Stack> {
+        let stack = self.stack(holder)?;
+        self.store.set_stack(&holder.key(), &[])?;
+        Ok(stack)
+    }
+
+    /// Drops a stack, and returns once the layers that nothing else uses are deleted.
+    pub async fn collect(self: &Arc<Self>, stack: Stack) -> Result<()> {
+        let doomed = self.unpin(&stack.into_pinned_ids(), None);
+        let deletion = self.runtime.spawn(self.clone().delete_all(doomed));
+        deletion.await.unwrap_or(Ok(()))
     }
 
     pub(crate) fn unpin_and_collect(self: &Arc<Self>, ids: &[String]) {

@@ -42,6 +42,10 @@ impl Layers {
                 reason,
                 &String::from_utf8_lossy(&output.stderr),
             )),
+            // The report of a job that writes data is lost in that data.
+            None if output.status.code().is_some() && !output.stderr.is_empty() => Err(
+                Failure::from_printed(Reason::Internal, &String::from_utf8_lossy(&output.stderr)),
+            ),
             None => Err(Reason::Unavailable
                 .because(format!("the layer helper ended with {}", output.status))
                 .hint("try again")),

@@ -129,6 +129,20 @@ impl Layers {
         }
     }
 
+    /// Records the digest of the archive that `layer` was unpacked from. The layer must be on disk.
+    ///
+    /// Returns the layer to use, which is another if that got the digest first.
+    pub fn set_digest(self: &Arc<Self>, layer: Stack, digest: &str) -> Result<Stack> {
+        let mut pins = lock(&self.pins);
+        match self.store.layer_by_digest(digest)? {
+            Some(id) if !pins.is_doomed(&id) => Ok(Stack::pin(self, &mut pins, vec![id])),
+            _ => {
+                self.store.move_layer_digest(layer.top(), digest)?;
+                Ok(layer)
+            }
+        }
+    }
+
     /// The directory of a layer.
     pub fn path(&self, layer: &str) -> PathBuf {
         self.directory.join(layer)

@@ -52,7 +52,7 @@ impl BackendFactory for LocalFactory {
     }
 
     fn collect_host_env(&self, env: &mut HostEnv) {
-        copy_variables(&["HOME", "PATH", "RUSTUP_HOME"], env);
+        copy_variables(&["DOCKER_CONFIG", "HOME", "PATH", "RUSTUP_HOME"], env);
     }
 
     fn probes(&self, _: &Home, _: &HostEnv) -> Vec<Probe> {

@@ -3,7 +3,7 @@
 use std::{fs, io, path::PathBuf, sync::Arc};
 
 use sandboxctl_host::{home::Home, secrets::Vault, store::Store};
-use sandboxctl_images::Images;
+use sandboxctl_images::{ImageHost, Images};
 use sandboxctl_layers::Layers;
 use sandboxd_proto::{Failure, Result};
 
@@ -39,8 +39,13 @@ impl Host {
         sandboxd_archive::remove_tree(&scratch).map_err(state_write_error)?;
         fs::create_dir(&scratch).map_err(state_write_error)?;
         let layers = Layers::open(store.clone(), &home.state, binary.path.clone())?;
+        let image_host = ImageHost {
+            home: home.clone(),
+            vault: vault.clone(),
+            architecture: binary.architecture,
+        };
         Ok(Self {
-            images: Arc::new(Images::new(store.clone(), layers.clone())),
+            images: Arc::new(Images::open(store.clone(), layers.clone(), image_host)?),
             layers,
             private: home.private_paths(),
             home,

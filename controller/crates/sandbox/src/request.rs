@@ -78,7 +78,7 @@ impl Host {
 }
 
 /// Only the owner of the host may point the controller at an engine or at files.
-fn caller_env(principal: &Principal, sent: HostEnv) -> HostEnv {
+pub(crate) fn caller_env(principal: &Principal, sent: HostEnv) -> HostEnv {
     if principal.owns_host {
         sent
     } else {

@@ -13,15 +13,18 @@ use sandboxctl_host::{
     secrets::Vault,
     store::{Phase, SandboxRow, Store},
 };
+use sandboxctl_images::Images;
 use sandboxctl_policy::Policy;
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::json;
 
 use crate::{
     Backends, Sandbox, Spec, ToolValidator,
+    backend::HostEnv,
     host::Host,
     lifecycle::{Event, Life},
     pool::{POOL_TEAM, Pool},
+    request::caller_env,
     sandbox::CurrentSettings,
     snapshots::Snapshots,
     spec,
@@ -233,6 +236,18 @@ impl Sandboxes {
         sandbox.gateway.set_settings(spec.network.clone());
         *settings = CurrentSettings { spec, policy };
         Ok(())
+    }
+
+    /// The images that `local` sandboxes run.
+    pub fn images(&self) -> &Arc<Images> {
+        &self.host.images
+    }
+
+    /// The variables that apply to a request, given those that its principal sent.
+    pub fn host_env_for(&self, principal: &Principal, sent: HostEnv) -> HostEnv {
+        self.host
+            .backends
+            .complete_host_env(caller_env(principal, sent))
     }
 
     /// Lets a sandbox reach more hosts. The first host also turns its proxy on.

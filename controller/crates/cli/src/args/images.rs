@@ -1,13 +1,15 @@
-//! Arguments of the commands for image builders.
+//! Arguments of the `image` and `daemon` commands.
 
 use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use super::{OutputOptions, parse_key_value};
+use super::{OutputOptions, parse_key_value, sandboxes::backend_names};
 
 #[derive(Subcommand)]
 pub(crate) enum Image {
+    #[command(flatten)]
+    Store(ImageStore),
     /// Build one of the bundled images, and print its tag
     Build {
         /// Image to build
@@ -35,11 +37,52 @@ pub(crate) enum Image {
     Check {
         /// Image to test
         image: String,
+        /// Backend to test the image on [default: the one that `create` would use]
+        #[arg(long, value_parser = backend_names())]
+        backend: Option<String>,
         /// Profile whose tools and languages to test [default: default]
         #[arg(long, short)]
         profile: Option<String>,
         #[command(flatten)]
         listing: OutputOptions,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum ImageStore {
+    /// Download an image for the local backend, and print its ID
+    Pull {
+        /// Image to download, such as debian:13
+        image: String,
+    },
+    /// Store images for the local backend from an archive or an engine, and print their names
+    Import {
+        /// A `docker save` or OCI archive, - for standard input, or the name of an image in the engine
+        source: PathBuf,
+        /// Name for the image [default: the names in the archive]
+        #[arg(long, short)]
+        tag: Option<String>,
+    },
+    /// Write an image of the local backend to an archive that `docker load` and OCI tools read
+    Export {
+        /// Name or ID of the image
+        image: String,
+        /// Output file, or - for standard output
+        path: PathBuf,
+    },
+    /// List the images of the local backend
+    Ls(OutputOptions),
+    /// Remove images of the local backend. Sandboxes and snapshots keep their files
+    Rm {
+        /// Names to remove, or IDs of images to remove with all their names
+        #[arg(required = true)]
+        images: Vec<String>,
+    },
+    /// Remove the build cache and the unused images that have no name, and print what was removed
+    Prune {
+        /// Also remove the named images that no sandbox or snapshot uses
+        #[arg(long)]
+        all: bool,
     },
 }
 

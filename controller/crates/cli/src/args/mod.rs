@@ -126,7 +126,7 @@ pub(crate) enum Command {
     Forward(Forward),
     /// Register a daemon started with `sandboxd --listen` as a sandbox, and print its ID
     Attach(Attach),
-    /// Build and check images
+    /// Pull, import, build and check images
     #[command(subcommand)]
     Image(Image),
     /// Export the sandbox daemon as a standalone binary

@@ -225,6 +225,6 @@ pub(crate) struct Attach {
     pub mode: Option<String>,
 }
 
-fn backend_names() -> PossibleValuesParser {
+pub(super) fn backend_names() -> PossibleValuesParser {
     PossibleValuesParser::new(BackendName::ALL.iter().map(|backend| backend.as_str()))
 }

@@ -78,6 +78,8 @@ pub enum Operation {
     Exec,
     /// Reads a git pack, an LFS object or a patch from a sandbox.
     Export,
+    /// Reads an image, as an archive.
+    ExportImage,
     /// Creates sandboxes from a copy of another.
     Fork,
     /// Connects to a port in a sandbox.
@@ -86,6 +88,8 @@ pub enum Operation {
     GetApproval,
     /// Reads an artifact.
     GetArtifact,
+    /// Stores the images of an archive.
+    ImportImages,
     /// Reads a sandbox's settings and state.
     Inspect,
     /// Makes a provisional sandbox permanent.
@@ -96,6 +100,8 @@ pub enum Operation {
     ListArtifacts,
     /// Lists a directory in a sandbox.
     ListFiles,
+    /// Lists images.
+    ListImages,
     /// Lists the commands whose output `ReadProcess` can read.
     ListProcesses,
     /// Lists sandboxes.
@@ -118,6 +124,10 @@ pub enum Operation {
     Pause,
     /// Deletes expired and lost sandboxes, and old history.
     Prune,
+    /// Deletes unused images and the build cache.
+    PruneImages,
+    /// Downloads an image from its registry.
+    PullImage,
     /// Reads a file in a sandbox.
     ReadFile,
     /// Reads a background command's output.
@@ -126,6 +136,8 @@ pub enum Operation {
     Remove,
     /// Deletes an artifact.
     RemoveArtifact,
+    /// Deletes an image, or one of its names.
+    RemoveImage,
     /// Deletes a secret.
     RemoveSecret,
     /// Deletes a snapshot.
@@ -180,6 +192,8 @@ impl Operation {
             ListArtifacts | GetArtifact | RemoveArtifact => Role::Orchestrator,
             CreateToken | ListTokens | RevokeToken => Role::Orchestrator,
             Log | ListTodos | Metrics => Role::Orchestrator,
+            ListImages => Role::Orchestrator,
+            PullImage | ImportImages | ExportImage | RemoveImage | PruneImages => Role::Operator,
             SetSecret | ListSecrets | RemoveSecret | Stop | Prune | Embed => Role::Operator,
         }
     }

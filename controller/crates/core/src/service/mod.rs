@@ -16,6 +16,7 @@ mod exec;
 mod files;
 mod forward;
 mod history;
+mod images;
 mod relay;
 mod repositories;
 mod sandboxes;

@@ -25,3 +25,30 @@ CREATE TABLE images (
     config     TEXT NOT NULL,              -- JSON: its OCI configuration
     created_ms INTEGER NOT NULL
 ) STRICT;
+
+CREATE TABLE team_images (                 -- the images that a team has pulled, imported or built
+    team  TEXT NOT NULL,
+    image TEXT NOT NULL,
+    PRIMARY KEY (team, image)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE image_names (
+    team  TEXT NOT NULL,
+    name  TEXT NOT NULL,                   -- in its shortest form, with a tag or a digest
+    image TEXT NOT NULL,
+    PRIMARY KEY (team, name),
+    FOREIGN KEY (team, image) REFERENCES team_images ON DELETE CASCADE
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE build_cache (
+    team  TEXT NOT NULL,
+    key   TEXT NOT NULL,                   -- the hash of a build step and its inputs
+    image TEXT NOT NULL,
+    PRIMARY KEY (team, key)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE layer_suppliers (             -- the teams that have shown that they have an unpacked layer's archive
+    layer TEXT NOT NULL REFERENCES layers ON DELETE CASCADE,
+    team  TEXT NOT NULL,
+    PRIMARY KEY (layer, team)
+) STRICT, WITHOUT ROWID;

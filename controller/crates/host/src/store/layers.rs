@@ -35,6 +35,35 @@ impl Store {
         self.execute("UPDATE layers SET digest = ? WHERE id = ?", (digest, id))
     }
 
+    /// Gives a layer a digest, which a layer that is being deleted may still have.
+    pub fn move_layer_digest(&self, id: &str, digest: &str) -> Result<()> {
+        self.execute("UPDATE layers SET digest = NULL WHERE digest = ?", [digest])?;
+        self.set_layer_digest(id, Some(digest))
+    }
+
+    /// Records that a team has shown the archive that a layer was unpacked from.
+    pub fn add_layer_supplier(&self, id: &str, team: &str) -> Result<()> {
+        self.execute(
+            "INSERT OR IGNORE INTO layer_suppliers (layer, team) VALUES (?, ?)",
+            (id, team),
+        )
+    }
+
+    pub fn is_layer_supplier(&self, id: &str, team: &str) -> Result<bool> {
+        self.exists(
+            "SELECT 1 FROM layer_suppliers WHERE layer = ? AND team = ?",
+            (id, team),
+        )
+    }
+
+    /// Whether the layer is in the stack of a sandbox or a snapshot.
+    pub fn is_layer_run(&self, id: &str) -> Result<bool> {
+        self.exists(
+            "SELECT 1 FROM stacks WHERE layer = ? AND holder NOT LIKE 'image:%'",
+            [id],
+        )
+    }
+
     /// `None` if the layer has not been measured.
     pub fn layer_size(&self, id: &str) -> Result<Option<LayerReport>> {
         let select = "SELECT bytes, entries FROM layers WHERE id = ? AND bytes IS NOT NULL";

@@ -88,7 +88,7 @@ impl Backends {
     }
 
     /// Whether a caller with these variables has the container engine that runs images by default.
-    pub(crate) fn has_engine(&self, env: &HostEnv) -> bool {
+    pub fn has_engine(&self, env: &HostEnv) -> bool {
         self.factory(BackendName::ENGINE.as_str())
             .is_ok_and(|factory| factory.is_installed(env))
     }

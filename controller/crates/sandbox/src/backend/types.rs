@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
 use sandboxd_proto::{
     Failure, Result,
     controller::{CreateRequest, Sandbox},
@@ -166,6 +168,9 @@ pub trait ImageBuilder: Send + Sync {
     /// Adds the daemon to an image, and changes nothing else: not its user, its entrypoint or its variables.
     async fn add_daemon(&self, name: &str, tag: &str) -> Result<()>;
 
-    /// The languages whose servers the image's label names.
-    async fn languages(&self, name: &str) -> Result<Vec<String>>;
+    /// The labels of an image, which is pulled if need be.
+    async fn labels(&self, name: &str) -> Result<BTreeMap<String, String>>;
+
+    /// Streams an image that the engine has, as an archive.
+    async fn save(&self, name: &str) -> Result<BoxStream<'static, Result<Bytes>>>;
 }

@@ -21,6 +21,7 @@ use sandboxd_proto::{
         artifact_service_client::ArtifactServiceClient,
         controller_service_client::ControllerServiceClient, exec_service_client::ExecServiceClient,
         forward_service_client::ForwardServiceClient, history_service_client::HistoryServiceClient,
+        image_service_client::ImageServiceClient,
         repository_service_client::RepositoryServiceClient,
         sandbox_service_client::SandboxServiceClient, secret_service_client::SecretServiceClient,
         snapshot_service_client::SnapshotServiceClient, token_service_client::TokenServiceClient,
@@ -125,6 +126,10 @@ impl Client {
 
     pub fn repositories(&self) -> RepositoryServiceClient<Channel> {
         RepositoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
+    }
+
+    pub fn images(&self) -> ImageServiceClient<Channel> {
+        ImageServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn snapshots(&self) -> SnapshotServiceClient<Channel> {

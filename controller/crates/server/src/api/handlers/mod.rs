@@ -3,6 +3,7 @@
 
 mod admin;
 mod calls;
+mod images;
 mod sandboxes;
 mod workspace;
 
@@ -16,7 +17,7 @@ use sandboxd_proto::{
         artifact_service_server::ArtifactServiceServer,
         controller_service_server::ControllerServiceServer, exec_service_server::ExecServiceServer,
         file_service_server::FileServiceServer, forward_service_server::ForwardServiceServer,
-        history_service_server::HistoryServiceServer,
+        history_service_server::HistoryServiceServer, image_service_server::ImageServiceServer,
         repository_service_server::RepositoryServiceServer,
         sandbox_service_server::SandboxServiceServer, secret_service_server::SecretServiceServer,
         snapshot_service_server::SnapshotServiceServer, token_service_server::TokenServiceServer,
@@ -80,6 +81,7 @@ pub(super) fn routes(api: Api) -> Result<Routes> {
         )
         .add_service(ForwardServiceServer::new(api.clone()))
         .add_service(FileServiceServer::new(api.clone()))
+        .add_service(ImageServiceServer::new(api.clone()))
         .add_service(SnapshotServiceServer::new(api.clone()))
         .add_service(TokenServiceServer::new(api.clone()))
         .add_service(TransferServiceServer::new(api))
