@@ -97,6 +97,7 @@ mod docker;
 mod examples;
 mod faults;
 mod git;
+mod image_store;
 mod images;
 mod install;
 mod kubernetes;

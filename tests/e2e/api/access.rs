@@ -8,6 +8,7 @@ use sandboxd_tests::{Rig, Rpc, Served, Service, methods};
 use serde_json::{Value, json};
 
 use super::ask;
+use crate::image_store::fixtures::TestImage;
 
 const ROLES: [&str; 3] = ["caller", "orchestrator", "operator"];
 const CALLER: usize = 0;
@@ -24,6 +25,7 @@ struct Things {
     process: String,
     snapshot: String,
     artifact: String,
+    image: String,
     /// The ID of a caller's token.
     token: String,
     /// A token of each role.
@@ -32,6 +34,13 @@ struct Things {
 
 fn text(value: &Value) -> String {
     value.as_str().unwrap_or_else(|| panic!("{value}")).into()
+}
+
+/// A request to import an image that no other request has.
+fn import_request(name: &str) -> Value {
+    let mut image = TestImage::new([]);
+    image.config["comment"] = name.into();
+    json!({"data": BASE64_STANDARD.encode(image.archive(name)), "commit": true})
 }
 
 impl Things {
@@ -66,7 +75,12 @@ impl Things {
             )
         });
         call("artifact", r#"{"paths": "file"}"#);
+        let name = format!("image:{sandbox}");
+        owner.last("ImportImages", import_request(&name));
         Self {
+            image: text(
+                &owner.last("PullImage", json!({"name": name, "ifMissing": true}))["pulled"]["id"],
+            ),
             artifact: text(
                 &owner.last("ListArtifacts", json!({"sandbox": sandbox}))["artifacts"][0]["id"],
             ),
@@ -89,6 +103,7 @@ impl Things {
             process,
             snapshot,
             artifact,
+            image,
             token,
             ..
         } = self;
@@ -251,6 +266,12 @@ impl Things {
             ),
             ("ListSecrets", OPERATOR, json!({})),
             ("RemoveSecret", OPERATOR, json!({"name": secret})),
+            ("ListImages", ORCHESTRATOR, json!({})),
+            ("PullImage", OPERATOR, json!({"name": image})),
+            ("ImportImages", OPERATOR, import_request("new:1")),
+            ("ExportImage", OPERATOR, json!({"name": image})),
+            ("RemoveImage", OPERATOR, json!({"name": image})),
+            ("PruneImages", OPERATOR, json!({"all": true})),
             ("Prune", OPERATOR, json!({"olderThanMs": 0})),
             ("Stop", OWNER, json!({"now": true})),
         ]
@@ -289,6 +310,7 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
             "ListSecrets",
             "ListApprovals",
             "ListArtifacts",
+            "ListImages",
         ];
         lists.map(|method| ask(&red, method, &json!({})).unwrap())
     };
@@ -319,6 +341,7 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
                         &target.sandbox,
                         &target.snapshot,
                         &target.artifact,
+                        &target.image,
                         &target.token,
                         &target.calls[0],
                         &target.calls[1],

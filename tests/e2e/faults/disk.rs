@@ -13,6 +13,12 @@ use nix::{
 use sandboxd_tests::{Rig, Sandbox, Target};
 use serde_json::json;
 
+use crate::image_store::{
+    assert_store_empties,
+    fixtures::{Tar, TestImage},
+    import,
+};
+
 /// A small disk that is visible only to this thread and its child processes.
 struct Disk(PathBuf);
 
@@ -203,4 +209,24 @@ fn as_root_output_that_would_fill_the_state_disk_leaves_room_for_the_neighbours(
             .ok(),
         "100000\n"
     );
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_an_image_that_does_not_fit_is_refused_and_its_room_comes_back() {
+    let rig = Rig::default();
+    let _disk = Disk::at(&rig.home(), "size=96m,nr_inodes=500,mode=700");
+    let zeros = |mebibytes: usize| {
+        TestImage::new([Tar::new().file("zeros", vec![0; mebibytes << 20]).finish()])
+    };
+    import(&rig, &zeros(100), "large:1").refused(1, &["is full", "image prune"]);
+    assert_store_empties(&rig);
+    let mut many = Tar::new();
+    for index in 0..1000 {
+        many = many.file(&index.to_string(), "");
+    }
+    import(&rig, &TestImage::new([many.finish()]), "many:1").refused(1, &["No space left"]);
+    assert_store_empties(&rig);
+    import(&rig, &zeros(16), "small:1").ok();
+    drop(rig);
 }
