@@ -87,6 +87,16 @@ impl<W: Write> Packer<W> {
         self.builder.append_data(&mut header, name, content)
     }
 
+    /// Adds an executable file that is not on disk.
+    pub fn executable(&mut self, name: &Path, content: &[u8]) -> io::Result<()> {
+        let mut header = Header::new_gnu();
+        header.set_size(content.len() as u64);
+        header.set_mode(0o755);
+        header.set_uid(0);
+        header.set_gid(0);
+        self.builder.append_data(&mut header, name, content)
+    }
+
     /// Ends the stream. Returns how many sockets, pipes, devices and placeholders were left out.
     pub fn finish(self) -> io::Result<u64> {
         self.builder.into_inner()?.flush()?;

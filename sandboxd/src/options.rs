@@ -21,6 +21,7 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --user USER           NAME, UID, or either with :GROUP, for commands and file calls
   --shell SHELL         The shell that runs scripts [default: bash, else sh]
   --keep-home           Leaves HOME as it is
+  --bare                Creates no file but the working directory, and gives commands no default variables
   --shared-workspace    Drops root permanently, and forbids creating setuid files
   --emulate-root        Stays the only user, and makes changes of user and owner appear to succeed
   --broker-renames      Renames the directories that an overlay refuses to rename
@@ -39,6 +40,7 @@ pub(crate) struct Options {
     pub user: Option<String>,
     pub shell: Option<String>,
     pub keep_home: bool,
+    pub bare: bool,
     pub shared_workspace: bool,
     pub emulate_root: bool,
     pub broker_renames: bool,
@@ -77,6 +79,7 @@ impl Options {
                 "--user" => options.user = Some(value()?.into()),
                 "--shell" => options.shell = Some(value()?.into()),
                 "--keep-home" => options.keep_home = true,
+                "--bare" => options.bare = true,
                 "--shared-workspace" => options.shared_workspace = true,
                 "--emulate-root" => options.emulate_root = true,
                 "--broker-renames" => options.broker_renames = true,

@@ -24,6 +24,8 @@ pub(crate) struct DaemonContext {
     pub user: User,
     /// Whether the daemon is root, and so can run commands as other users.
     pub privileged: bool,
+    /// Whether commands get only the variables that a container engine would give them.
+    pub bare: bool,
     pub workspace: PathBuf,
     pub workdir: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
@@ -46,7 +48,7 @@ impl DaemonContext {
             .collect();
         let mut env: BTreeMap<_, _> = env::vars_os().collect();
         env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
-        if own_uid.is_root() {
+        if own_uid.is_root() && !options.bare {
             ensure_tmp();
             ensure_owned_dir(&options.workspace, &user)
                 .map_err(|error| unusable_dir(&options.workspace, error))?;
@@ -84,6 +86,7 @@ impl DaemonContext {
         Ok(Self {
             setup_error,
             privileged: Uid::effective().is_root() && !options.emulate_root,
+            bare: options.bare,
             workspace: resolve(&options.workspace)?,
             workdir: resolved_workdir.unwrap_or(workdir),
             shell: shell.unwrap_or_default(),

@@ -8,7 +8,7 @@ mod edit;
 mod excerpts;
 mod list;
 mod replace;
-mod resolve;
+pub(crate) mod resolve;
 mod service;
 mod splice;
 mod text;

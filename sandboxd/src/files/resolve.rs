@@ -10,7 +10,7 @@ use std::{
 const MAX_LINKS: u32 = 40;
 
 /// Resolves an absolute path as the kernel would. A dangling link resolves to where its target would be.
-pub(super) fn resolve(path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
     let mut resolved = PathBuf::new();
     walk(&mut resolved, path, &mut 0)?;
     Ok(resolved)

@@ -85,7 +85,7 @@ pub(super) fn copy_attributes_at(
     fs::utimensat(directory, name, &times(stat), AtFlags::SYMLINK_NOFOLLOW)
 }
 
-fn copy_extended_attributes(from: impl AsFd, to: impl AsFd) -> Result<(), Errno> {
+pub(super) fn copy_extended_attributes(from: impl AsFd, to: impl AsFd) -> Result<(), Errno> {
     // Security labels are the host's to assign.
     let is_files_own =
         |name: &[u8]| is_portable_attribute(name) || name.starts_with(b"system.posix_acl_");

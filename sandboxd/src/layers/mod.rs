@@ -3,6 +3,7 @@
 //! A layer's files are hostile, and may belong to many users. So a job runs as root of a user namespace that has exactly
 //! those users, and never as the host's root. Its working directory is the layer store, and it follows no link in a layer.
 
+mod build;
 mod copy;
 pub(crate) mod files;
 mod manifest;
@@ -68,6 +69,9 @@ fn do_job() -> Result<LayerReport> {
         Work::Graft(request) => mounted::graft(&request).step("add the directory")?,
         Work::Unpack(request) => unpack::unpack(&request, mapping.others, input)?,
         Work::Pack(layer) => pack::pack(&layer).step("pack the files")?,
+        Work::CopyFiles(request) => report = build::copy_files(&request, &mapping)?,
+        Work::HashFiles(source) => report = build::hash_files(&source)?,
+        Work::ExtractContext(layer) => build::extract_context(&layer, input)?,
     }
     Ok(report)
 }

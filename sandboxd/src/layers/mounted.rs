@@ -47,12 +47,21 @@ pub(super) fn graft(request: &Graft) -> io::Result<()> {
 
 /// Makes the overlay this process's root, in a mount namespace of its own.
 pub(super) fn enter(layers: &Overlay, mapped_store: Option<OwnedFd>) -> io::Result<()> {
+    mount_privately(layers, mapped_store)?;
+    change_root(overlay::MOUNT_POINT.as_ref())
+}
+
+pub(super) fn change_root(directory: &Path) -> io::Result<()> {
+    chroot(directory)?;
+    env::set_current_dir("/")
+}
+
+/// Mounts the overlay on [`overlay::MOUNT_POINT`], in a new mount namespace.
+pub(super) fn mount_privately(layers: &Overlay, mapped_store: Option<OwnedFd>) -> io::Result<()> {
     sched::unshare(CloneFlags::CLONE_NEWNS)?;
     mount::mount_change(
         "/",
         MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
     )?;
-    overlay::mount(layers, mapped_store)?;
-    chroot(Path::new(overlay::MOUNT_POINT))?;
-    env::set_current_dir("/")
+    overlay::mount(layers, mapped_store)
 }

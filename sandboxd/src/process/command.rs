@@ -44,7 +44,11 @@ impl Command {
     pub(super) fn new(request: &StartRequest, context: &DaemonContext) -> Result<Self> {
         let user = resolve_user(&request.user, context)?;
         let cwd = context.absolute(&request.cwd);
-        let env = environment(request, &user, &cwd, context)?;
+        let env = if context.bare {
+            bare_environment(request, &user, context)
+        } else {
+            environment(request, &user, &cwd, context)?
+        };
         let (argv, script) = arguments(request, context)?;
         let launch = Launch {
             programs: candidate_programs(&argv[0], &env),
@@ -182,6 +186,21 @@ fn environment(
         env.insert(name.into(), value.into());
     }
     Ok(env)
+}
+
+/// The variables of a build's command. The network's come last, because an image's own proxy is unreachable.
+fn bare_environment(
+    request: &StartRequest,
+    user: &User,
+    context: &DaemonContext,
+) -> BTreeMap<OsString, OsString> {
+    let mut env = context.env.clone();
+    env.insert("HOME".into(), user.home.as_deref().unwrap_or("/").into());
+    let network_env = crate::lock(&context.network_env);
+    for (name, value) in request.env.iter().chain(network_env.iter()) {
+        env.insert(name.into(), value.into());
+    }
+    env
 }
 
 /// Returns the command's `argv`, and the file that holds its script if that is too long for an argument.

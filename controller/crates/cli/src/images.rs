@@ -1,7 +1,6 @@
-//! `image build`, `image add`, `daemon export` and `attach`.
+//! `image add`, `daemon export` and `attach`.
 
 use std::{
-    collections::HashMap,
     fs::Permissions,
     io::{self, Write},
     os::unix::fs::PermissionsExt,
@@ -39,26 +38,6 @@ fn strip_terminal_codes(raw: &str) -> String {
     terminal.push(raw.as_bytes(), &mut |text| plain.push_str(text));
     terminal.finish(&mut |text| plain.push_str(text));
     plain
-}
-
-pub(super) async fn build(
-    backends: &Backends,
-    name: &str,
-    base: Option<String>,
-    tag: Option<String>,
-    arguments: Vec<(String, String)>,
-) -> Result<()> {
-    let tag = tag.unwrap_or_else(|| format!("sandboxd/{name}"));
-    let mut arguments = HashMap::from_iter(arguments);
-    if let Some(base) = base {
-        arguments.insert("BASE".to_owned(), base);
-    }
-    builder(backends)
-        .await?
-        .build(name, &tag, arguments)
-        .await?;
-    display::line(&tag);
-    Ok(())
 }
 
 pub(super) async fn add(backends: &Backends, image: &str, tag: Option<String>) -> Result<()> {

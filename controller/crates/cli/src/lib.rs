@@ -10,6 +10,7 @@ mod approvals;
 mod args;
 mod artifacts;
 mod bar;
+mod build;
 mod calls;
 mod copy;
 mod diff;
@@ -189,7 +190,7 @@ fn validate_target(command: &Command, options: &ControllerOptions, target: &Targ
         command,
         Command::Attach(_)
             | Command::Doctor(_)
-            | Command::Image(Image::Build { .. } | Image::Add { .. } | Image::Check { .. })
+            | Command::Image(Image::Add { .. } | Image::Check { .. })
     );
     if is_remote && is_local_only {
         return Err(Reason::InvalidInput
@@ -288,12 +289,7 @@ async fn dispatch(
         Command::Image(Image::Store(command)) => {
             image_store::run(&connect().await?, backends, command).await?
         }
-        Command::Image(Image::Build {
-            name,
-            base,
-            tag,
-            build_arg,
-        }) => images::build(backends, &name, base, tag, build_arg).await?,
+        Command::Image(Image::Build(args)) => build::run(&target, backends, args).await?,
         Command::Image(Image::Add { image, tag }) => images::add(backends, &image, tag).await?,
         Command::Image(Image::Check {
             image,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use ignore::{Walk, WalkBuilder};
+use sandboxctl_build::DockerIgnore;
 use sandboxctl_host::{
     directory,
     directory::{CredentialBlobs, Root, Survey, repository},
@@ -19,7 +20,7 @@ use sandboxd_proto::{Failure, Reason, Result};
 
 use crate::{copy::Archive, git_dir};
 
-/// The directory given to `--copy`.
+/// The directory given to `--copy`, or the context of a build.
 pub(crate) struct Project {
     pub root: PathBuf,
     /// The controller's own files, which may be inside the directory.
@@ -104,6 +105,50 @@ impl Project {
             // A bare repository that git tracks, such as a test fixture, has just been packed unchanged.
             if !packed.contains(&git_dir.join("HEAD")) {
                 git_dir::pack_bare(archive, &git_dir, &self.archive_name(&git_dir), self)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Packs the project as a build's context, which `ignore` selects in place of git's rules.
+    pub(crate) fn pack_context(
+        &self,
+        archive: &mut Archive,
+        ignore: &DockerIgnore,
+    ) -> io::Result<()> {
+        let mut packed = HashSet::from([self.root.clone()]);
+        let mut directories = vec![self.root.clone()];
+        while let Some(directory) = directories.pop() {
+            for entry in fs::read_dir(&directory)? {
+                let entry = entry?;
+                let path = entry.path();
+                let relative = path.strip_prefix(&self.root).unwrap_or(&path);
+                let is_dir = entry.file_type()?.is_dir();
+                let is_git = entry.file_name() == ".git";
+                if self.controller_files.contains(&path) {
+                    continue;
+                }
+                if ignore.ignores(relative) {
+                    if is_dir && !is_git && ignore.may_keep_below(relative) {
+                        directories.push(path);
+                    }
+                    continue;
+                }
+                // A file that an exception has kept brings its ignored parents along.
+                let missing_parents = directory
+                    .ancestors()
+                    .take_while(|parent| packed.insert(parent.to_path_buf()));
+                for parent in missing_parents.collect::<Vec<_>>().into_iter().rev() {
+                    self.add(archive, parent)?;
+                }
+                if is_git {
+                    git_dir::pack(archive, &directory, &self.archive_name(&directory), self)?;
+                } else if is_dir && repository::is_git_dir(&path) {
+                    git_dir::pack_bare(archive, &path, &self.archive_name(&path), self)?;
+                } else if self.add(archive, &path)? {
+                    packed.insert(path.clone());
+                    directories.push(path);
+                }
             }
         }
         Ok(())

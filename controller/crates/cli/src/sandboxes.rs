@@ -186,7 +186,7 @@ async fn upload_project(client: &Client, sandbox: &Sandbox, project: Project) ->
 }
 
 /// Lists the files of a mounted or copied directory that the sandbox does not get.
-fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
+pub(crate) fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
     let mut files = PathList::<MAX_NAMED>::default();
     let mut git_files = PathList::<MAX_NAMED>::default();
     let mut has_pack = false;

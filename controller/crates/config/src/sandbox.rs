@@ -33,6 +33,9 @@ pub struct SandboxSettings {
     /// Not a key of the table. The controller sets it where no container engine is installed or configured.
     #[serde(skip)]
     pub lacks_engine: bool,
+    /// Not a key of the table. The controller sets it for the sandbox of a build's `RUN`, whose `image` is an ID.
+    #[serde(skip)]
+    pub bare: bool,
 }
 
 impl SandboxSettings {
@@ -63,6 +66,7 @@ impl SandboxSettings {
             images: _,
             pool: _,
             lacks_engine: _,
+            bare: _,
         } = self;
         let mut values = vec![
             ("image", json!(image)),

@@ -16,6 +16,7 @@ use sandboxctl_host::progress::ProgressReporter;
 use sandboxctl_sandbox::{
     EmbeddedDaemon,
     backend::{HostEnv, ImageBuilder, architecture, async_trait},
+    bundled_images,
 };
 use sandboxd_proto::{Failure, Reason, Result};
 
@@ -24,31 +25,6 @@ use crate::{
     engine::{self, Engine, EngineCache},
     image,
 };
-
-/// Embeds files of the `images` directory, as pairs of name and content.
-macro_rules! files {
-    ($($name:literal),* $(,)?) => { [$(($name, include_bytes!(concat!("../../../../images/", $name)) as &[u8])),*] };
-}
-
-const DEFINITIONS: [(&str, &[u8]); 17] = files![
-    "all.Dockerfile",
-    "base.Dockerfile",
-    "controller.Dockerfile",
-    "daemon.Dockerfile",
-    "desktop.Dockerfile",
-    "documents.Dockerfile",
-    "go.Dockerfile",
-    "node.Dockerfile",
-    "python.Dockerfile",
-    "rust.Dockerfile",
-    "install/base",
-    "install/desktop",
-    "install/documents",
-    "install/go",
-    "install/node",
-    "install/python",
-    "install/rust",
-];
 
 /// Builds images on the engine that a caller's variables name, and reports each line of a build to `progress`.
 pub(crate) struct DockerImageBuilder {
@@ -65,19 +41,11 @@ impl ImageBuilder for DockerImageBuilder {
         if let Some(base) = arguments.get("BASE") {
             self.find_or_pull(base).await?;
         }
-        let program = match name {
-            "daemon" => Some(("sandboxd", self.daemon.content()?)),
-            "controller" => {
-                let content = std::fs::read("/proc/self/exe")
-                    .map_err(|error| Failure::io("read this program", error))?;
-                Some(("sandboxctl", content.into()))
-            }
-            _ => None,
-        };
-        let mut files = DEFINITIONS.to_vec();
-        if let Some((file_name, content)) = &program {
-            files.push((file_name, content));
-        }
+        let bundled = bundled_images::files(name, self.daemon)?;
+        let files: Vec<_> = bundled
+            .iter()
+            .map(|(name, content)| (*name, &content[..]))
+            .collect();
         self.run_build(&format!("{name}.Dockerfile"), &files, tag, arguments)
             .await
             .map_err(|failure| {

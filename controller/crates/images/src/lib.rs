@@ -6,6 +6,7 @@
 //! A pull and an import both turn their source into one stream for each layer. A stream is read only if the store lacks its
 //! layer, and then goes through decompression and a hash to the helper that unpacks it. No archive is kept.
 
+mod build_cache;
 mod compression;
 mod config;
 mod export;

@@ -2,7 +2,7 @@
 
 use sandboxctl_host::progress::ProgressReporter;
 use sandboxctl_images::ImageRequest;
-use sandboxctl_layers::UserMode;
+use sandboxctl_layers::{Holder, UserMode};
 use sandboxctl_sandbox::{
     MachineSpec,
     backend::{
@@ -135,6 +135,19 @@ async fn find_image(
     host: &Host,
     progress: &ProgressReporter,
 ) -> Result<(ImageSettings, Option<String>)> {
+    if request.settings.bare {
+        // The build has already found the image for its team, and gives the command its own variables and user.
+        let settings = ImageSettings {
+            name: name.into(),
+            id: name.into(),
+            layer_count: host.layers.stack(Holder::Image(name))?.len(),
+            env: Vec::new(),
+            user: None,
+            user_mode,
+            read_only_root: false,
+        };
+        return Ok((settings, None));
+    }
     let wanted = ImageRequest {
         name,
         pull: request.pull,

@@ -10,6 +10,7 @@
 
 pub mod backend;
 mod binary;
+pub mod bundled_images;
 mod daemon;
 mod describe;
 mod desktop;

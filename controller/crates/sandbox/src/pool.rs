@@ -137,6 +137,7 @@ impl Sandboxes {
             memory,
             cpus,
             pids,
+            bare,
             // The daemon is sent its deadline when it is handed out, and `init` with each command.
             ephemeral: _,
             init: _,
@@ -158,6 +159,7 @@ impl Sandboxes {
             memory,
             cpus,
             pids,
+            bare,
         ))
     }
 

@@ -369,6 +369,7 @@ fn initial_machine(settings: &SandboxSettings, ephemeral: bool) -> MachineSpec {
         memory: settings.memory.map(|size| size.0),
         cpus: settings.cpus,
         pids: settings.pids,
+        bare: settings.bare,
     }
 }
 

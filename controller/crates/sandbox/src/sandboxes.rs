@@ -238,6 +238,11 @@ impl Sandboxes {
         Ok(())
     }
 
+    /// The state that the backends share.
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
     /// The images that `local` sandboxes run.
     pub fn images(&self) -> &Arc<Images> {
         &self.host.images

@@ -57,6 +57,9 @@ pub struct MachineSpec {
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub pids: Option<u64>,
+    /// The sandbox's files become a layer of an image, so nothing but its command may change them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub bare: bool,
 }
 
 /// Which tools a sandbox offers, and how they are configured.
@@ -300,6 +303,9 @@ impl MachineSpec {
         }
         if self.mount.is_some() {
             argv.push("--shared-workspace");
+        }
+        if self.bare {
+            argv.push("--bare");
         }
         if self.ephemeral {
             argv.push("--exit-on-disconnect");

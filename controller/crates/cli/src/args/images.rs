@@ -4,27 +4,14 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use super::{OutputOptions, parse_key_value, sandboxes::backend_names};
+use super::{Build, OutputOptions, sandboxes::backend_names};
 
 #[derive(Subcommand)]
 pub(crate) enum Image {
     #[command(flatten)]
     Store(ImageStore),
-    /// Build one of the bundled images, and print its tag
-    Build {
-        /// Image to build
-        #[arg(value_parser = ["base", "python", "node", "go", "rust", "all", "documents", "desktop", "daemon", "controller"])]
-        name: String,
-        /// Base image to build on. Must be Debian 13
-        #[arg(long, value_name = "IMAGE")]
-        base: Option<String>,
-        /// Tag for the new image [default: sandboxd/NAME]
-        #[arg(long, short)]
-        tag: Option<String>,
-        /// Set a build argument, such as https_proxy. Can be repeated
-        #[arg(long, value_name = "NAME=VALUE", value_parser = parse_key_value)]
-        build_arg: Vec<(String, String)>,
-    },
+    /// Build an image from a Dockerfile, or one of the bundled images, and print its tag
+    Build(Build),
     /// Add the daemon to an image as one layer, at /usr/local/bin/sandboxd, and print the new image's tag
     Add {
         /// Image to start from. It is not modified

@@ -3,6 +3,7 @@
 //! Doc comments on fields and variants are the help text, from which `docs/commands.md` is generated. The argument
 //! types themselves take `//` comments, because clap would show a doc comment as the description of the command.
 
+mod build;
 mod calls;
 #[allow(rustdoc::bare_urls, reason = "these comments are the help text")]
 mod controller;
@@ -16,7 +17,9 @@ use std::{path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand};
 use sandboxctl_config::DurationSetting;
 
-pub(crate) use self::{calls::*, controller::*, exec::*, files::*, images::*, sandboxes::*};
+pub(crate) use self::{
+    build::*, calls::*, controller::*, exec::*, files::*, images::*, sandboxes::*,
+};
 
 const MODES: [&str; 4] = ["default", "accept_edits", "read_only", "allow_all"];
 

@@ -54,6 +54,8 @@ impl Service {
 pub enum Operation {
     /// Waits for a tool call's result.
     AwaitResult,
+    /// Builds an image from a Dockerfile.
+    Build,
     /// Calls a tool.
     Call,
     /// Cancels a tool call.
@@ -194,6 +196,8 @@ impl Operation {
             Log | ListTodos | Metrics => Role::Orchestrator,
             ListImages => Role::Orchestrator,
             PullImage | ImportImages | ExportImage | RemoveImage | PruneImages => Role::Operator,
+            // A tag can take the place of an image that a profile names.
+            Build => Role::Operator,
             SetSecret | ListSecrets | RemoveSecret | Stop | Prune | Embed => Role::Operator,
         }
     }

@@ -142,7 +142,7 @@ impl Service {
     }
 }
 
-fn history_entry(
+pub(super) fn history_entry(
     principal: &Principal,
     sandbox: &Sandbox,
     command: &StartRequest,

@@ -10,6 +10,7 @@ mod access;
 mod agent;
 mod approvals;
 mod artifacts;
+mod build;
 mod calls;
 mod embedded;
 mod exec;

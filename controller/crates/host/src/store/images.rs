@@ -108,6 +108,16 @@ impl Store {
         self.query_all(&select, [until_ms], |row| row.get(0))
     }
 
+    pub fn cached_image(&self, team: &str, key: &str) -> Result<Option<String>> {
+        let select = "SELECT image FROM build_cache WHERE team = ? AND key = ?";
+        self.query_optional(select, (team, key), |row| row.get(0))
+    }
+
+    pub fn set_cached_image(&self, team: &str, key: &str, id: &str) -> Result<()> {
+        let insert = "INSERT OR REPLACE INTO build_cache (team, key, image) VALUES (?, ?, ?)";
+        self.execute(insert, (team, key, id))
+    }
+
     /// Empties a team's build cache, and returns the IDs of the images that were in it.
     pub fn clear_build_cache(&self, team: &str) -> Result<Vec<String>> {
         let delete = "DELETE FROM build_cache WHERE team = ? RETURNING image";

@@ -84,6 +84,10 @@ impl MachineRequest {
         workdir: Option<&str>,
         can_link: impl Fn(&Path) -> bool,
     ) {
+        if spec.bare {
+            // Any other workspace would have to be created.
+            return self.place_workspace(spec, "/".as_ref(), |_| false);
+        }
         let default = match workdir.map(Path::new) {
             Some(workdir) if workdir.is_absolute() && workdir.parent().is_some() => workdir,
             _ => Path::new(layout::WORKSPACE),

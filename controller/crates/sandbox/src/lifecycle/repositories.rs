@@ -61,7 +61,7 @@ impl Sandbox {
         {
             return Ok(());
         }
-        if snapshot.is_some_and(Snapshot::has_marks) {
+        if self.spec.machine.bare || snapshot.is_some_and(Snapshot::has_marks) {
             return Ok(());
         }
         mark_repositories(&self.daemon().await?, snapshot).await

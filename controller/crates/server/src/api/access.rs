@@ -90,6 +90,7 @@ fn operation_at(path: &str) -> Option<Operation> {
         ("ImageService", "ListImages") => Operation::ListImages,
         ("ImageService", "RemoveImage") => Operation::RemoveImage,
         ("ImageService", "PruneImages") => Operation::PruneImages,
+        ("BuildService", "Build") => Operation::Build,
         ("ToolService", "ListTools") => Operation::ListTools,
         ("ToolService", "CheckPolicy") => Operation::CheckPolicy,
         ("ToolService", "Call") => Operation::Call,

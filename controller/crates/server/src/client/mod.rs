@@ -18,7 +18,7 @@ use sandboxd_proto::{
     controller::{
         StatusRequest, StatusResponse, agent_service_client::AgentServiceClient,
         approval_service_client::ApprovalServiceClient,
-        artifact_service_client::ArtifactServiceClient,
+        artifact_service_client::ArtifactServiceClient, build_service_client::BuildServiceClient,
         controller_service_client::ControllerServiceClient, exec_service_client::ExecServiceClient,
         forward_service_client::ForwardServiceClient, history_service_client::HistoryServiceClient,
         image_service_client::ImageServiceClient,
@@ -114,6 +114,10 @@ impl Client {
 
     pub fn artifacts(&self) -> ArtifactServiceClient<Channel> {
         ArtifactServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
+    }
+
+    pub fn builds(&self) -> BuildServiceClient<Channel> {
+        BuildServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn history(&self) -> HistoryServiceClient<Channel> {

@@ -2,6 +2,7 @@
 //! wraps the response.
 
 mod admin;
+mod build;
 mod calls;
 mod images;
 mod sandboxes;
@@ -14,7 +15,7 @@ use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     controller::{
         agent_service_server::AgentServiceServer, approval_service_server::ApprovalServiceServer,
-        artifact_service_server::ArtifactServiceServer,
+        artifact_service_server::ArtifactServiceServer, build_service_server::BuildServiceServer,
         controller_service_server::ControllerServiceServer, exec_service_server::ExecServiceServer,
         file_service_server::FileServiceServer, forward_service_server::ForwardServiceServer,
         history_service_server::HistoryServiceServer, image_service_server::ImageServiceServer,
@@ -73,6 +74,7 @@ pub(super) fn routes(api: Api) -> Result<Routes> {
         .add_service(AgentServiceServer::new(api.clone()))
         .add_service(ApprovalServiceServer::new(api.clone()))
         .add_service(ArtifactServiceServer::new(api.clone()))
+        .add_service(BuildServiceServer::new(api.clone()))
         .add_service(HistoryServiceServer::new(api.clone()))
         .add_service(ExecServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(SecretServiceServer::new(api.clone()))
