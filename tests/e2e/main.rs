@@ -87,6 +87,7 @@ macro_rules! with_a_mount {
 mod agent;
 mod api;
 mod approvals;
+mod build;
 mod builtin;
 mod catalog;
 mod commands;

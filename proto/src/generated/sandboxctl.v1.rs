@@ -2393,6 +2393,394 @@ pub mod artifact_service_server {
         const NAME: &'static str = SERVICE_NAME;
     }
 }
+/// One message in a `Build` stream.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct BuildRequest {
+    /// The part of the request.
+    #[prost(oneof = "build_request::Step", tags = "1, 2, 3")]
+    pub step: ::core::option::Option<build_request::Step>,
+}
+/// Nested message and enum types in `BuildRequest`.
+pub mod build_request {
+    /// The part of the request.
+    #[derive(Clone, PartialEq, ::prost::Oneof)]
+    pub enum Step {
+        /// What to build. This comes first.
+        #[prost(message, tag = "1")]
+        Options(super::BuildOptions),
+        /// A chunk of the context, which is an uncompressed tar archive. The client applies `.dockerignore`.
+        #[prost(bytes, tag = "2")]
+        Context(::prost::bytes::Bytes),
+        /// The context is complete. Nothing is built until this arrives.
+        #[prost(bool, tag = "3")]
+        End(bool),
+    }
+}
+/// What to build, and how.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct BuildOptions {
+    /// The text of the Dockerfile.
+    #[prost(string, tag = "1")]
+    pub dockerfile: ::prost::alloc::string::String,
+    /// The name for the image.
+    #[prost(string, tag = "2")]
+    pub tag: ::prost::alloc::string::String,
+    /// The stage to build. The default is the last.
+    #[prost(string, optional, tag = "3")]
+    pub target: ::core::option::Option<::prost::alloc::string::String>,
+    /// Values for the Dockerfile's `ARG` instructions.
+    #[prost(btree_map = "string, string", tag = "4")]
+    pub arguments: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// Whether to run every step, even if its result is cached.
+    #[prost(bool, tag = "5")]
+    pub no_cache: bool,
+    /// Whether to pull the images that the Dockerfile names, even if they are already present.
+    #[prost(bool, tag = "6")]
+    pub pull: bool,
+    /// The profile whose network rules and limits apply to each `RUN`. The default is `default`.
+    #[prost(string, optional, tag = "7")]
+    pub profile: ::core::option::Option<::prost::alloc::string::String>,
+    /// Hosts that `RUN` may connect to, in addition to the profile's.
+    #[prost(string, repeated, tag = "8")]
+    pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The client's environment variables that locate its registry logins. They do not enter the build.
+    #[prost(btree_map = "string, string", tag = "9")]
+    pub host_env: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// How long the whole build may take. Zero means two hours.
+    #[prost(uint64, tag = "10")]
+    pub timeout_ms: u64,
+}
+/// An event of a build.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct BuildResponse {
+    /// The event.
+    #[prost(oneof = "build_response::Event", tags = "1, 2, 3")]
+    pub event: ::core::option::Option<build_response::Event>,
+}
+/// Nested message and enum types in `BuildResponse`.
+pub mod build_response {
+    /// The event.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Event {
+        /// The progress of a pull.
+        #[prost(message, tag = "1")]
+        Progress(super::Progress),
+        /// A chunk of the build's log, which has each step and the output of its command. It is untrusted.
+        #[prost(bytes, tag = "2")]
+        Output(::prost::bytes::Bytes),
+        /// The ID of the tagged image. This is the last event.
+        #[prost(string, tag = "3")]
+        Image(::prost::alloc::string::String),
+    }
+}
+/// Generated client implementations.
+pub mod build_service_client {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    use tonic::codegen::http::Uri;
+    /// Builds images for the `local` backend from Dockerfiles.
+    #[derive(Debug, Clone)]
+    pub struct BuildServiceClient<T> {
+        inner: tonic::client::Grpc<T>,
+    }
+    impl<T> BuildServiceClient<T>
+    where
+        T: tonic::client::GrpcService<tonic::body::Body>,
+        T::Error: Into<StdError>,
+        T::ResponseBody: Body<Data = Bytes> + std::marker::Send + 'static,
+        <T::ResponseBody as Body>::Error: Into<StdError> + std::marker::Send,
+    {
+        pub fn new(inner: T) -> Self {
+            let inner = tonic::client::Grpc::new(inner);
+            Self { inner }
+        }
+        pub fn with_origin(inner: T, origin: Uri) -> Self {
+            let inner = tonic::client::Grpc::with_origin(inner, origin);
+            Self { inner }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> BuildServiceClient<InterceptedService<T, F>>
+        where
+            F: tonic::service::Interceptor,
+            T::ResponseBody: Default,
+            T: tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+                Response = http::Response<
+                    <T as tonic::client::GrpcService<tonic::body::Body>>::ResponseBody,
+                >,
+            >,
+            <T as tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+            >>::Error: Into<StdError> + std::marker::Send + std::marker::Sync,
+        {
+            BuildServiceClient::new(InterceptedService::new(inner, interceptor))
+        }
+        /// Compress requests with the given encoding.
+        ///
+        /// This requires the server to support it otherwise it might respond with an
+        /// error.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.send_compressed(encoding);
+            self
+        }
+        /// Enable decompressing responses.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.accept_compressed(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_decoding_message_size(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_encoding_message_size(limit);
+            self
+        }
+        /// Builds an image, and tags it for the caller's team. Send the options, then the context, then `end`. Dropping the
+        /// response stream cancels the build.
+        pub async fn build(
+            &mut self,
+            request: impl tonic::IntoStreamingRequest<Message = super::BuildRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::BuildResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.BuildService/Build",
+            );
+            let mut req = request.into_streaming_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.BuildService", "Build"));
+            self.inner.streaming(req, path, codec).await
+        }
+    }
+}
+/// Generated server implementations.
+pub mod build_service_server {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    /// Generated trait containing gRPC methods that should be implemented for use with BuildServiceServer.
+    #[async_trait]
+    pub trait BuildService: std::marker::Send + std::marker::Sync + 'static {
+        /// Server streaming response type for the Build method.
+        type BuildStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::BuildResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Builds an image, and tags it for the caller's team. Send the options, then the context, then `end`. Dropping the
+        /// response stream cancels the build.
+        async fn build(
+            &self,
+            request: tonic::Request<tonic::Streaming<super::BuildRequest>>,
+        ) -> std::result::Result<tonic::Response<Self::BuildStream>, tonic::Status>;
+    }
+    /// Builds images for the `local` backend from Dockerfiles.
+    #[derive(Debug)]
+    pub struct BuildServiceServer<T> {
+        inner: Arc<T>,
+        accept_compression_encodings: EnabledCompressionEncodings,
+        send_compression_encodings: EnabledCompressionEncodings,
+        max_decoding_message_size: Option<usize>,
+        max_encoding_message_size: Option<usize>,
+    }
+    impl<T> BuildServiceServer<T> {
+        pub fn new(inner: T) -> Self {
+            Self::from_arc(Arc::new(inner))
+        }
+        pub fn from_arc(inner: Arc<T>) -> Self {
+            Self {
+                inner,
+                accept_compression_encodings: Default::default(),
+                send_compression_encodings: Default::default(),
+                max_decoding_message_size: None,
+                max_encoding_message_size: None,
+            }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> InterceptedService<Self, F>
+        where
+            F: tonic::service::Interceptor,
+        {
+            InterceptedService::new(Self::new(inner), interceptor)
+        }
+        /// Enable decompressing requests with the given encoding.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.accept_compression_encodings.enable(encoding);
+            self
+        }
+        /// Compress responses with the given encoding, if the client supports it.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.send_compression_encodings.enable(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.max_decoding_message_size = Some(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.max_encoding_message_size = Some(limit);
+            self
+        }
+    }
+    impl<T, B> tonic::codegen::Service<http::Request<B>> for BuildServiceServer<T>
+    where
+        T: BuildService,
+        B: Body + std::marker::Send + 'static,
+        B::Error: Into<StdError> + std::marker::Send + 'static,
+    {
+        type Response = http::Response<tonic::body::Body>;
+        type Error = std::convert::Infallible;
+        type Future = BoxFuture<Self::Response, Self::Error>;
+        fn poll_ready(
+            &mut self,
+            _cx: &mut Context<'_>,
+        ) -> Poll<std::result::Result<(), Self::Error>> {
+            Poll::Ready(Ok(()))
+        }
+        fn call(&mut self, req: http::Request<B>) -> Self::Future {
+            match req.uri().path() {
+                "/sandboxctl.v1.BuildService/Build" => {
+                    #[allow(non_camel_case_types)]
+                    struct BuildSvc<T: BuildService>(pub Arc<T>);
+                    impl<
+                        T: BuildService,
+                    > tonic::server::StreamingService<super::BuildRequest>
+                    for BuildSvc<T> {
+                        type Response = super::BuildResponse;
+                        type ResponseStream = T::BuildStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<
+                                tonic::Streaming<super::BuildRequest>,
+                            >,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as BuildService>::build(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = BuildSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                _ => {
+                    Box::pin(async move {
+                        let mut response = http::Response::new(
+                            tonic::body::Body::default(),
+                        );
+                        let headers = response.headers_mut();
+                        headers
+                            .insert(
+                                tonic::Status::GRPC_STATUS,
+                                (tonic::Code::Unimplemented as i32).into(),
+                            );
+                        headers
+                            .insert(
+                                http::header::CONTENT_TYPE,
+                                tonic::metadata::GRPC_CONTENT_TYPE,
+                            );
+                        Ok(response)
+                    })
+                }
+            }
+        }
+    }
+    impl<T> Clone for BuildServiceServer<T> {
+        fn clone(&self) -> Self {
+            let inner = self.inner.clone();
+            Self {
+                inner,
+                accept_compression_encodings: self.accept_compression_encodings,
+                send_compression_encodings: self.send_compression_encodings,
+                max_decoding_message_size: self.max_decoding_message_size,
+                max_encoding_message_size: self.max_encoding_message_size,
+            }
+        }
+    }
+    /// Generated gRPC service name
+    pub const SERVICE_NAME: &str = "sandboxctl.v1.BuildService";
+    impl<T> tonic::server::NamedService for BuildServiceServer<T> {
+        const NAME: &'static str = SERVICE_NAME;
+    }
+}
 /// A request for the controller's status.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct StatusRequest {}

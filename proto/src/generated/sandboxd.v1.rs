@@ -5009,7 +5009,7 @@ pub mod language_service_server {
 }
 /// Work on the host's layers. `sandboxd layer` reads this message from standard input, after its length as four
 /// little-endian bytes. It does the work as root of a user namespace, and prints a `LayerReport`.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct LayerJob {
     /// The host directory that holds the layers.
     #[prost(string, tag = "1")]
@@ -5018,13 +5018,17 @@ pub struct LayerJob {
     #[prost(message, optional, tag = "2")]
     pub users: ::core::option::Option<UserMapping>,
     /// What to do.
+<<<<<<< HEAD
     #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7, 8, 9")]
+=======
+    #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
+>>>>>>> 71b0930 (Test local builds against Docker's)
     pub work: ::core::option::Option<layer_job::Work>,
 }
 /// Nested message and enum types in `LayerJob`.
 pub mod layer_job {
     /// What to do.
-    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Work {
         /// Copies layers into one.
         #[prost(message, tag = "3")]
@@ -5047,6 +5051,18 @@ pub mod layer_job {
         /// Writes the layer with this name to standard output, as a tar archive.
         #[prost(string, tag = "9")]
         Pack(::prost::alloc::string::String),
+<<<<<<< HEAD
+=======
+        /// Does a build's `COPY`, `ADD` or `WORKDIR`.
+        #[prost(message, tag = "10")]
+        CopyFiles(super::CopyFiles),
+        /// Reports the `content_hash` of the files that a `COPY` or an `ADD` would read.
+        #[prost(message, tag = "11")]
+        HashFiles(super::SourceFiles),
+        /// Extracts a build's context, a tar archive that follows the job, into the empty layer with this name.
+        #[prost(string, tag = "12")]
+        ExtractContext(::prost::alloc::string::String),
+>>>>>>> 71b0930 (Test local builds against Docker's)
     }
 }
 /// A request to copy layers into one that has the same effect.
@@ -5091,6 +5107,47 @@ pub struct UnpackLayer {
     #[prost(uint64, tag = "2")]
     pub max_bytes: u64,
 }
+<<<<<<< HEAD
+=======
+/// A selection of the files of an image or of a build's context.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct SourceFiles {
+    /// The tree to read. Its upper layer must be empty.
+    #[prost(message, optional, tag = "1")]
+    pub overlay: ::core::option::Option<Overlay>,
+    /// Absolute paths in that tree, which may have wildcards.
+    #[prost(string, repeated, tag = "2")]
+    pub patterns: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// A request to copy files into an image by the rules of a Dockerfile's `COPY`.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct CopyFiles {
+    /// The image, with the layer to fill as `upper`.
+    #[prost(message, optional, tag = "1")]
+    pub target: ::core::option::Option<Overlay>,
+    /// The files to copy.
+    #[prost(message, optional, tag = "2")]
+    pub source: ::core::option::Option<SourceFiles>,
+    /// More files to copy: the content of each here-document, by its name.
+    #[prost(btree_map = "string, string", tag = "3")]
+    pub heredocs: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// The absolute path to copy to. If it ends in `/`, it is a directory, which is created even if there are no files.
+    #[prost(string, tag = "4")]
+    pub destination: ::prost::alloc::string::String,
+    /// The owner of the copies: `NAME` or `UID`, optionally followed by `:GROUP`. Empty to keep each file's owner.
+    #[prost(string, tag = "5")]
+    pub owner: ::prost::alloc::string::String,
+    /// The mode of the copies. Absent to keep each file's mode.
+    #[prost(uint32, optional, tag = "6")]
+    pub mode: ::core::option::Option<u32>,
+    /// Whether to extract the sources that are tar archives, as `ADD` does.
+    #[prost(bool, tag = "7")]
+    pub extract_archives: bool,
+}
+>>>>>>> 71b0930 (Test local builds against Docker's)
 /// What a job has written or measured.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LayerReport {
@@ -5103,6 +5160,9 @@ pub struct LayerReport {
     /// If the job has failed, the reason's name. The message is on standard error.
     #[prost(string, tag = "3")]
     pub failure: ::prost::alloc::string::String,
+    /// A hash of the names, owners, modes and content of some files, without their times.
+    #[prost(string, tag = "10")]
+    pub content_hash: ::prost::alloc::string::String,
 }
 /// A request to read a notebook.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

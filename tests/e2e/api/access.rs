@@ -264,6 +264,11 @@ impl Things {
                 OPERATOR,
                 json!({"name": "NEW", "value": "made-up"}),
             ),
+            (
+                "Build",
+                OPERATOR,
+                json!([{"options": {"dockerfile": "FROM scratch", "tag": "built"}}, {"end": true}]),
+            ),
             ("ListSecrets", OPERATOR, json!({})),
             ("RemoveSecret", OPERATOR, json!({"name": secret})),
             ("ListImages", ORCHESTRATOR, json!({})),

@@ -1,6 +1,11 @@
 //! Removes the quotes from an instruction's words and expands their variables, as Docker does.
 
-use std::{cell::Cell, collections::BTreeMap, iter::Peekable, str::Chars};
+use std::{
+    collections::BTreeMap,
+    iter::Peekable,
+    str::Chars,
+    sync::atomic::{AtomicUsize, Ordering},
+};
 
 use sandboxd_proto::{Reason, Result};
 
@@ -13,12 +18,12 @@ const MAX_EXPANDED_BYTES: usize = 64 << 20;
 
 /// Counts the text that a build derives from variables, since a short Dockerfile can double a value in each line.
 #[derive(Default)]
-pub(crate) struct Budget(Cell<usize>);
+pub(crate) struct Budget(AtomicUsize);
 
 impl Budget {
     pub(crate) fn spend(&self, bytes: usize) -> Result<()> {
-        self.0.set(self.0.get().saturating_add(bytes));
-        if self.0.get() > MAX_EXPANDED_BYTES {
+        let spent = self.0.fetch_add(bytes, Ordering::Relaxed);
+        if spent.saturating_add(bytes) > MAX_EXPANDED_BYTES {
             let problem = format!(
                 "the variables expand to more than {} MiB",
                 MAX_EXPANDED_BYTES >> 20

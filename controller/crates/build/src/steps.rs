@@ -11,7 +11,6 @@ use serde::Serialize;
 use crate::{
     dockerfile::{Dockerfile, Reference, flag_value},
     expand::{Expander, Variables, split_words},
-    invalid,
     lines::Line,
     metadata, unsupported,
 };

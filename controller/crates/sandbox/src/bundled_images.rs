@@ -44,12 +44,12 @@ const DEFINITIONS: [(&str, &[u8]); 17] = files![
     "install/rust",
 ];
 
-/// The build context of an image, as pairs of name and content. Its Dockerfile is `NAME.Dockerfile`, and every file must be
+/// A file's name and content.
+pub type BundledFile = (&'static str, Cow<'static, [u8]>);
+
+/// The build context of an image. Its Dockerfile is `NAME.Dockerfile`, and every file must be
 /// executable.
-pub fn files(
-    name: &str,
-    daemon: EmbeddedDaemon,
-) -> Result<Vec<(&'static str, Cow<'static, [u8]>)>> {
+pub fn files(name: &str, daemon: EmbeddedDaemon) -> Result<Vec<BundledFile>> {
     let mut files = Vec::from(DEFINITIONS.map(|(name, content)| (name, content.into())));
     if name == "daemon" {
         files.push(("sandboxd", daemon.content()?));

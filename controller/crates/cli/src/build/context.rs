@@ -1,7 +1,6 @@
 //! The Dockerfile and the files that a build sends to the controller.
 
 use std::{
-    borrow::Cow,
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -15,7 +14,7 @@ use sandboxd_proto::{Failure, Reason, Result};
 use crate::{copy::Archive, project::Project, sandboxes::report_withheld};
 
 pub(super) enum Context {
-    Bundled(Vec<(&'static str, Cow<'static, [u8]>)>),
+    Bundled(Vec<bundled_images::BundledFile>),
     Directory(Project, DockerIgnore),
 }
 
