@@ -4,9 +4,10 @@ use std::{fs::File, os::fd::AsRawFd};
 
 use sandboxd_proto::{
     controller::{
-        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolResult, call_response,
-        create_response, sandbox_service_client::SandboxServiceClient,
-        tool_service_client::ToolServiceClient,
+        CallRequest, CreateRequest, CreateSnapshotRequest, ForkRequest, ListToolsRequest,
+        RemoveRequest, RollbackRequest, ToolResult, call_response, create_response,
+        sandbox_service_client::SandboxServiceClient,
+        snapshot_service_client::SnapshotServiceClient, tool_service_client::ToolServiceClient,
     },
     transport::Channel,
 };
@@ -47,11 +48,16 @@ impl Api {
 
     /// Creates a sandbox from the default profile. No call in it needs approval.
     pub fn create(&self) -> String {
+        self.create_from("default")
+    }
+
+    pub fn create_from(&self, profile: &str) -> String {
         self.runtime.block_on(async {
             let host_env = std::env::vars()
                 .filter(|(name, _)| name == "KUBECONFIG")
                 .collect();
             let request = CreateRequest {
+                profile: Some(profile.into()),
                 mode: Some("allow_all".into()),
                 host_env,
                 ..Default::default()
@@ -80,6 +86,42 @@ impl Api {
                 }),
             )
             .unwrap();
+    }
+
+    /// Returns the snapshot's ID.
+    pub fn snapshot(&self, sandbox: &str) -> String {
+        let request = CreateSnapshotRequest {
+            sandbox: sandbox.into(),
+            ..Default::default()
+        };
+        let response = self
+            .runtime
+            .block_on(self.snapshots().create_snapshot(request));
+        response.unwrap().into_inner().snapshot.unwrap().id
+    }
+
+    /// Returns the fork's ID.
+    pub fn fork(&self, sandbox: &str) -> String {
+        let request = ForkRequest {
+            sandbox: sandbox.into(),
+            ..Default::default()
+        };
+        let response = self.runtime.block_on(self.snapshots().fork(request));
+        response.unwrap().into_inner().sandboxes.remove(0).id
+    }
+
+    pub fn roll_back(&self, sandbox: &str, snapshot: &str) {
+        let request = RollbackRequest {
+            sandbox: sandbox.into(),
+            snapshot: snapshot.into(),
+        };
+        self.runtime
+            .block_on(self.snapshots().rollback(request))
+            .unwrap();
+    }
+
+    fn snapshots(&self) -> SnapshotServiceClient<Channel> {
+        SnapshotServiceClient::new(self.channel.clone())
     }
 
     /// Returns how many tools a model is given for a message.

@@ -98,7 +98,7 @@ pub(crate) fn compare(
     };
     let ratio = measured.p50 / floor.p50;
     let verdict = goal.map_or("|".into(), |goal| {
-        verdict(format!("{goal}×"), ratio <= goal)
+        verdict(format!("{goal:.2}×"), ratio <= goal)
     });
     println!(
         "| {what} | {measured} | {floor} | {ratio:.*}× | {verdict} |",

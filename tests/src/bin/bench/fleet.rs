@@ -63,13 +63,7 @@ fn pool() {
 
 fn many() {
     let rig = Rig::default();
-    let in_kernel = || {
-        ["Slab", "KernelStack", "PageTables", "Percpu"]
-            .map(|field| kib("/proc/meminfo", field))
-            .iter()
-            .sum::<u64>()
-    };
-    let before = in_kernel();
+    let before = kernel_kib();
     rig.run(&["ls"]).ok();
     let took = timed(|| {
         thread::scope(|scope| {
@@ -82,6 +76,31 @@ fn many() {
         })
     });
     thread::sleep(Duration::from_secs(3));
+    let own = processes_kib(&rig, MANY);
+    println!(
+        "| {MANY} `local` sandboxes to their first results, {AT_ONCE} at a time | {:.1} s | | | | |",
+        took.as_secs_f64()
+    );
+    report_memory(
+        "Each of those, with its share of the controller",
+        own / MANY as u64,
+        8,
+    );
+    report_memory(
+        "The same with the kernel's memory",
+        (own + kernel_kib().saturating_sub(before)) / MANY as u64,
+        8,
+    );
+}
+
+/// The kernel's own memory, for the whole machine.
+pub(crate) fn kernel_kib() -> u64 {
+    let fields = ["Slab", "KernelStack", "PageTables", "Percpu"];
+    fields.iter().map(|field| kib("/proc/meminfo", field)).sum()
+}
+
+/// The proportional memory of the controller, and of the daemons and supervisors of its `count` sandboxes.
+pub(crate) fn processes_kib(rig: &Rig, count: usize) -> u64 {
     let all = rig.run(&["ls", "--json"]).json();
     let daemons = Vec::from_iter(
         all.as_array()
@@ -89,7 +108,7 @@ fn many() {
             .iter()
             .map(|sandbox| sandbox["daemon_pid"].as_i64().unwrap()),
     );
-    assert_eq!(daemons.len(), MANY);
+    assert_eq!(daemons.len(), count);
     let with_helpers = |daemon: &i64| {
         format!(
             "{daemon} {}",
@@ -103,24 +122,10 @@ fn many() {
             .chain([rig.controller_pid().to_string()]),
     )
     .join(" ");
-    let own: u64 = processes
+    processes
         .split_whitespace()
         .map(|pid| kib(&format!("/proc/{pid}/smaps_rollup"), "Pss:"))
-        .sum();
-    println!(
-        "| {MANY} `local` sandboxes to their first results, {AT_ONCE} at a time | {:.1} s | | | | |",
-        took.as_secs_f64()
-    );
-    report_memory(
-        "Each of those, with its share of the controller",
-        own / MANY as u64,
-        8,
-    );
-    report_memory(
-        "The same with the kernel's memory",
-        (own + in_kernel().saturating_sub(before)) / MANY as u64,
-        8,
-    );
+        .sum()
 }
 
 fn kib(file: &str, field: &str) -> u64 {

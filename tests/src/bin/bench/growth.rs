@@ -63,11 +63,6 @@ pub(crate) fn measure() {
     row("glob in 50,000 files", LINEAR, 20, &|side| {
         side.call("glob", json!({"pattern": "**/xa*"}))
     });
-    row("Fork of 50,000 files", LINEAR, 3, &|side| {
-        let took = side.command(&["fork", &side.sandbox.id, "--name", "fork"]);
-        side.command(&["rm", "fork"]);
-        took
-    });
     row("1 GB of output as a tool call", LINEAR, 3, &|side| {
         side.call(
             "bash",

@@ -10,6 +10,7 @@ mod figures;
 mod fleet;
 mod git;
 mod growth;
+mod images;
 mod kubernetes;
 mod lsp;
 mod mount;
@@ -17,6 +18,7 @@ mod network;
 mod peers;
 mod ranking;
 mod search;
+mod snapshots;
 mod start;
 
 use std::{
@@ -33,9 +35,11 @@ fn main() {
     if env::args().nth(1).is_some_and(|word| word == "kubernetes") {
         return kubernetes::measure();
     }
-    let groups: [(&str, fn()); 10] = [
+    let groups: [(&str, fn()); 12] = [
         ("peers", peers::measure),
         ("start", start::measure),
+        ("images", images::measure),
+        ("snapshots", snapshots::measure),
         ("mount", mount::measure),
         ("search", search::measure),
         ("fleet", fleet::measure),
