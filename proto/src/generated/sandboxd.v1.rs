@@ -5018,11 +5018,7 @@ pub struct LayerJob {
     #[prost(message, optional, tag = "2")]
     pub users: ::core::option::Option<UserMapping>,
     /// What to do.
-<<<<<<< HEAD
-    #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7, 8, 9")]
-=======
     #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
->>>>>>> 71b0930 (Test local builds against Docker's)
     pub work: ::core::option::Option<layer_job::Work>,
 }
 /// Nested message and enum types in `LayerJob`.
@@ -5051,8 +5047,6 @@ pub mod layer_job {
         /// Writes the layer with this name to standard output, as a tar archive.
         #[prost(string, tag = "9")]
         Pack(::prost::alloc::string::String),
-<<<<<<< HEAD
-=======
         /// Does a build's `COPY`, `ADD` or `WORKDIR`.
         #[prost(message, tag = "10")]
         CopyFiles(super::CopyFiles),
@@ -5062,7 +5056,6 @@ pub mod layer_job {
         /// Extracts a build's context, a tar archive that follows the job, into the empty layer with this name.
         #[prost(string, tag = "12")]
         ExtractContext(::prost::alloc::string::String),
->>>>>>> 71b0930 (Test local builds against Docker's)
     }
 }
 /// A request to copy layers into one that has the same effect.
@@ -5107,8 +5100,6 @@ pub struct UnpackLayer {
     #[prost(uint64, tag = "2")]
     pub max_bytes: u64,
 }
-<<<<<<< HEAD
-=======
 /// A selection of the files of an image or of a build's context.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct SourceFiles {
@@ -5147,7 +5138,6 @@ pub struct CopyFiles {
     #[prost(bool, tag = "7")]
     pub extract_archives: bool,
 }
->>>>>>> 71b0930 (Test local builds against Docker's)
 /// What a job has written or measured.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LayerReport {
