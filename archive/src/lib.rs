@@ -6,6 +6,7 @@
 
 pub mod channel;
 mod copy;
+mod disk;
 mod exclude;
 mod merge;
 mod pack;
@@ -15,6 +16,7 @@ mod unpack;
 use std::{io, path::Path};
 
 pub use copy::{copy_content, copy_tree};
+pub use disk::has_disk_space;
 pub use merge::SplitLinks;
 pub use pack::{Packer, item_name};
 pub use remove::{list_names, remove_tree};

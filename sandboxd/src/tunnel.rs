@@ -6,6 +6,7 @@ use std::{
     io::{self, Write},
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::PermissionsExt,
+    path::Path,
     pin::Pin,
     sync::{
         Arc, Mutex,
@@ -31,7 +32,7 @@ use crate::{blocking, lock, setup::DaemonContext};
 
 /// The maximum number of accepted connections that the controller has not taken yet. More wait in the kernel's backlog.
 const MAX_WAITING: usize = 64;
-const BUNDLE_PATH: &str = "/tmp/.sandboxd-certificates.pem";
+const BUNDLE_NAME: &str = ".sandboxd-certificates.pem";
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
 const BUNDLE_VARIABLES: [&str; 7] = [
     "CARGO_HTTP_CAINFO",
@@ -159,12 +160,19 @@ impl TunnelService for Tunnels {
             }
             self.announce(listener, route, events.clone());
         }
+        // What a build's command leaves in /tmp becomes part of the image.
+        let directory = if self.context.bare {
+            "/dev/shm"
+        } else {
+            "/tmp"
+        };
         // If the bundle cannot be written, commands must still run. Their TLS errors will show what is missing.
         if !certificates.is_empty()
-            && blocking::run(move || Ok(write_bundle(&certificates).is_ok())).await?
+            && blocking::run(move || Ok(write_bundle(directory.as_ref(), &certificates).is_ok()))
+                .await?
         {
-            variables
-                .extend(BUNDLE_VARIABLES.map(|name| (name.to_owned(), BUNDLE_PATH.to_owned())));
+            let path = format!("{directory}/{BUNDLE_NAME}");
+            variables.extend(BUNDLE_VARIABLES.map(|name| (name.to_owned(), path.clone())));
         }
         *lock(&self.context.network_env) = variables;
         Ok(Response::new(stream.into()))
@@ -197,12 +205,12 @@ impl TunnelService for Tunnels {
 }
 
 /// Writes the system's CA bundle plus `certificates`, replacing whatever a command has put at that path.
-fn write_bundle(certificates: &str) -> io::Result<()> {
+fn write_bundle(directory: &Path, certificates: &str) -> io::Result<()> {
     let mut file = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o644))
-        .tempfile_in("/tmp")?;
+        .tempfile_in(directory)?;
     file.write_all((trust::system_bundle() + certificates).as_bytes())?;
-    file.persist(BUNDLE_PATH)?;
+    file.persist(directory.join(BUNDLE_NAME))?;
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Finds users in `/etc/passwd` and `/etc/group`. Static glibc's own lookup loads the image's libraries and can crash.
 
-use std::fs;
+use std::{fs::File, io::Read, os::unix::fs::OpenOptionsExt};
 
 use sandboxd_proto::{Detail, Reason, Result};
 
@@ -74,8 +74,18 @@ impl User {
     }
 }
 
+/// The file is the image's, and may be a pipe or a link to a device.
 fn read_table(path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+    const MAX_BYTES: u64 = 16 << 20;
+    let mut content = Vec::new();
+    if let Ok(file) = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+    {
+        let _ = file.take(MAX_BYTES).read_to_end(&mut content);
+    }
+    String::from_utf8_lossy(&content).into_owned()
 }
 
 fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {

@@ -5151,8 +5151,11 @@ pub struct LayerReport {
     #[prost(string, tag = "3")]
     pub failure: ::prost::alloc::string::String,
     /// A hash of the names, owners, modes and content of some files, without their times.
-    #[prost(string, tag = "10")]
+    #[prost(string, tag = "4")]
     pub content_hash: ::prost::alloc::string::String,
+    /// From a probe: whether seccomp notifications work. They do not below a process that already receives them.
+    #[prost(bool, tag = "5")]
+    pub can_intercept_calls: bool,
 }
 /// A request to read a notebook.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

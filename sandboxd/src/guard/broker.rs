@@ -19,6 +19,7 @@ use sandboxd_proto::host_files::{Protection, Rules, names};
 use super::{Guard, own_files::OwnFiles};
 use crate::intercept::{
     caller::Caller,
+    limits,
     listener::Listener,
     request::{PathAt, Request},
     resolve::{Entry, Resolved, Resolver, file_type, proc_fd_path, real_path},
@@ -73,6 +74,7 @@ impl Broker {
             let mut outcomes = Vec::new();
             if (waiting.is_empty() || listener.has_call_within(PIPE_RETRY))
                 && let Ok(call) = listener.receive()
+                && !limits::answer(listener, &call)
             {
                 let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.handle(&call)));
                 outcomes.push((call, outcome.unwrap_or(Err(Errno::IO))));

@@ -4,6 +4,7 @@ use libc::sock_filter;
 
 use crate::intercept::{
     bpf::{give, load, load_argument, skip_unless, when_equal},
+    limits,
     request::{NAMING_CALLS, OPEN_CALLS, RENAME_CALLS},
 };
 
@@ -40,6 +41,7 @@ pub(super) fn program() -> Vec<sock_filter> {
         allow,
     ];
     program.extend(when_equal(libc::SYS_prctl, &steps));
+    program.extend(limits::filter_steps());
     program.push(allow);
     program
 }

@@ -6,6 +6,7 @@
 
 pub(crate) mod bpf;
 pub(crate) mod caller;
+pub(crate) mod limits;
 pub(crate) mod listener;
 pub(crate) mod request;
 pub(crate) mod resolve;

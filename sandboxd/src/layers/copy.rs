@@ -281,7 +281,10 @@ impl Copier<'_> {
 
     fn charge(&mut self, bytes: u64) -> io::Result<()> {
         self.remaining = self.remaining.checked_sub(bytes).ok_or_else(|| {
-            io::Error::new(ErrorKind::FileTooLarge, "they are larger than the limit")
+            io::Error::new(
+                ErrorKind::FileTooLarge,
+                "they are larger than the most that a snapshot may copy",
+            )
         })?;
         Ok(())
     }

@@ -28,7 +28,10 @@ use sandboxd_proto::{
     layers::FILES,
 };
 
-use crate::jail::{Step, overlay, users};
+use crate::{
+    jail::{Step, overlay, users},
+    renames,
+};
 
 pub(crate) fn run() -> Result<()> {
     let outcome = do_job();
@@ -65,7 +68,10 @@ fn do_job() -> Result<LayerReport> {
         Work::Copy(request) => report = copy::copy(&request).step("copy the files")?,
         Work::Measure(layer) => report = measure::measure(&layer).step("measure the files")?,
         Work::Remove(layer) => empty(layer.as_ref()).step("delete the files")?,
-        Work::Probe(overlay) => mounted::probe(&overlay, mapped_store).step("use an overlay")?,
+        Work::Probe(overlay) => {
+            mounted::probe(&overlay, mapped_store).step("use an overlay")?;
+            report.can_intercept_calls = renames::is_possible();
+        }
         Work::Graft(request) => mounted::graft(&request).step("add the directory")?,
         Work::Unpack(request) => unpack::unpack(&request, mapping.others, input)?,
         Work::Pack(layer) => pack::pack(&layer).step("pack the files")?,

@@ -142,7 +142,7 @@ fn resolve_user(requested: &str, context: &DaemonContext) -> Result<User> {
             "this sandbox has only the user {}, so nothing can run as {requested}",
             context.user.label()
         ))
-        .hint("for more users, use --image without --mount, or for a pod `kubernetes.allow_root`"))
+        .hint("more users need --image without --mount; on `local`, see `sandboxctl doctor`, and for a pod `kubernetes.allow_root`"))
 }
 
 fn environment(

@@ -63,8 +63,8 @@ struct State {
     exit: Option<Exit>,
     /// The command and all of its descendants have exited.
     finished: bool,
-    /// A read has returned the end of the output, with the exit.
-    read_to_end: bool,
+    /// A caller has been given the exit.
+    exit_reported: bool,
 }
 
 /// Owns a command's supervisor and output, and updates its [`Process`].
@@ -171,6 +171,7 @@ impl Driver {
         self.process.state.send_modify(|state| {
             state.exit = Some(exit);
             state.spooled |= exit.left_children;
+            state.exit_reported = caller.is_some();
         });
         let notify_caller = async move {
             let Some(caller) = caller else { return };
@@ -315,7 +316,7 @@ impl Process {
     /// Whether a caller may still come for the output or the exit status.
     pub(super) fn has_unread_result(&self) -> bool {
         let state = self.state.borrow();
-        state.spooled && !state.read_to_end
+        state.spooled && (!state.exit_reported || state.cursor < state.spool.total())
     }
 
     async fn finished(&self) {
@@ -354,7 +355,7 @@ impl Process {
         self.state.send_if_modified(|state| {
             output = state.spool.read(cursor, !state.finished);
             state.cursor = output.next_cursor;
-            state.read_to_end |= state.finished;
+            state.exit_reported |= state.exit.is_some();
             false
         });
         ReadOutputResponse {

@@ -5,31 +5,36 @@
 //! and neither a failure nor a kill loses a file.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     ffi::{OsStr, OsString},
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use rustix::{
-    fs::{self, AtFlags, FileType, Mode, RenameFlags, Stat},
+    fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Stat},
     io::Errno,
 };
 use sandboxd_archive::{MAX_DEPTH, list_names};
 
 use crate::{
-    intercept::resolve::{Entry, proc_fd_path},
+    intercept::resolve::{Entry, proc_fd_path, real_path},
     layers::files::{copy_attributes, open_directory},
 };
 
 /// How often the original is emptied again, if another process keeps adding files to it.
 const MAX_PASSES: usize = 16;
 
-/// The inode numbers of the files that have been linked into the new directory.
-type Linked = HashSet<u64>;
+/// The files that have been linked into the new directory.
+#[derive(Default)]
+struct Linked {
+    inodes: HashSet<u64>,
+    /// For each lower file that has several names, by its inode: the path and the inode of its copy.
+    copies: HashMap<u64, (PathBuf, u64)>,
+}
 
 /// A name in an open directory.
 #[derive(Clone, Copy)]
@@ -93,7 +98,7 @@ fn move_directory(from: Place<'_>, to: Place<'_>, flags: RenameFlags) -> Result<
     }
     let name = temporary_name()?;
     let draft = Place { name: &name, ..to };
-    let mut linked = Linked::new();
+    let mut linked = Linked::default();
     let placed = link_tree(from, draft, &mut linked, 0).and_then(|()| draft.rename_to(to, flags));
     if placed.is_err() {
         let _ = sandboxd_archive::remove_tree(&Path::new(&proc_fd_path(to.parent)).join(&name));
@@ -127,7 +132,7 @@ fn link_tree(
         };
         let outcome = match child.stat() {
             Ok(stat) if is_directory(&stat) => link_tree(child, link, linked, depth + 1),
-            Ok(_) => link_file(child, link, linked),
+            Ok(stat) => link_file(child, &stat, link, linked),
             Err(error) => Err(error),
         };
         // Another process may have deleted the child.
@@ -138,11 +143,44 @@ fn link_tree(
     copy_attributes(&source, &attributes, &target)
 }
 
-fn link_file(from: Place<'_>, to: Place<'_>, linked: &mut Linked) -> Result<(), Errno> {
+fn link_file(
+    from: Place<'_>,
+    stat: &Stat,
+    to: Place<'_>,
+    linked: &mut Linked,
+) -> Result<(), Errno> {
+    linked.inodes.insert(stat.st_ino);
+    // An overlay would copy a file once for each of its names, and so separate them.
+    if let Some((path, inode)) = linked.copies.get(&stat.st_ino) {
+        let copy = fs::open(
+            path,
+            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
+        if let Ok(copy) = copy
+            && fs::fstat(&copy)?.st_ino == *inode
+        {
+            return fs::linkat(
+                CWD,
+                proc_fd_path(&copy),
+                to.parent,
+                to.name,
+                AtFlags::SYMLINK_FOLLOW,
+            );
+        }
+    }
     fs::linkat(from.parent, from.name, to.parent, to.name, AtFlags::empty())?;
     // An overlay shows the lower file's number until it forgets that it has copied the file, and then the upper one's.
-    linked.insert(from.stat()?.st_ino);
-    linked.insert(to.stat()?.st_ino);
+    let new_inode = to.stat()?.st_ino;
+    linked.inodes.extend([from.stat()?.st_ino, new_inode]);
+    if stat.st_nlink > 1
+        && new_inode != stat.st_ino
+        && let Ok(directory) = real_path(to.parent)
+    {
+        linked
+            .copies
+            .insert(stat.st_ino, (directory.join(to.name), new_inode));
+    }
     Ok(())
 }
 
@@ -177,7 +215,7 @@ fn drain_child(child: Place<'_>, twin: Place<'_>, linked: &Linked) -> Result<(),
     let stat = child.stat()?;
     match twin.stat() {
         Ok(other) if is_directory(&stat) && is_directory(&other) => drain(child, twin, linked),
-        Ok(_) if linked.contains(&stat.st_ino) => {
+        Ok(_) if linked.inodes.contains(&stat.st_ino) => {
             fs::unlinkat(child.parent, child.name, AtFlags::empty())
         }
         _ => child.rename_to(twin, RenameFlags::empty()),

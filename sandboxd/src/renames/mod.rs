@@ -4,7 +4,7 @@
 //! snapshot. So a seccomp filter sends each rename to a broker thread. The kernel still renames files. For a directory,
 //! the broker makes the call with the caller's credentials, and moves the [`directory`] itself if the overlay refuses.
 //!
-//! The broker is the only thread that keeps the capabilities for this.
+//! Only the broker keeps the capabilities for this.
 
 mod directory;
 
@@ -12,12 +12,16 @@ use std::{
     io,
     os::fd::OwnedFd,
     panic,
-    sync::{Mutex, TryLockError, mpsc},
+    sync::{
+        Arc, Mutex, TryLockError,
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
 
-use libc::{c_long, seccomp_notif, sock_filter};
+use libc::{seccomp_notif, sock_filter};
 use nix::unistd;
 use rustix::{
     fs::{self, AtFlags, FileType, RenameFlags, StatxFlags},
@@ -25,12 +29,13 @@ use rustix::{
     process::Gid,
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Failure, Result};
 
 use crate::{
     intercept::{
-        bpf::{give, load, load_argument, skip_unless, when_equal},
+        bpf::{give, load, when_equal},
         caller::{Caller, Credentials},
+        limits,
         listener::Listener,
         request::{PathAt, RENAME_CALLS, Request},
         resolve::{Entry, Resolver},
@@ -53,24 +58,31 @@ static MOVING: Mutex<()> = Mutex::new(());
 /// Call this before any other thread starts. Every later thread and process inherits the filter, and none of the broker's
 /// capabilities. `has_other_users` says whether a caller can have other IDs than the daemon.
 pub(crate) fn start(has_other_users: bool) -> Result<()> {
-    let error = |error: io::Error| {
-        let message = Failure::io("intercept renames with seccomp notifications", error).message;
-        Reason::Setup
-            .because(message)
-            .hint("run the controller outside any sandbox that uses them too")
-    };
+    let error = |error| Failure::io("intercept renames", error);
     // The broker's thread starts before the filter is installed, so that its own calls are not sent to it.
     let (sender, receiver) = mpsc::channel();
     let run = move || {
         if let Ok(listener) = receiver.recv() {
-            serve(&listener, has_other_users);
+            let broker = Broker {
+                listener,
+                has_other_users,
+                queued: AtomicUsize::new(0),
+            };
+            Arc::new(broker).serve();
         }
     };
     thread::Builder::new().spawn(run).map_err(error)?;
     drop_broker_capabilities().map_err(error)?;
-    sender
-        .send(Listener::install(filter()).map_err(error)?)
-        .map_err(|error| Reason::Internal.because(error.to_string()))
+    // An image must still run where this is impossible. Such renames then fail with `EXDEV`, as they do on Docker.
+    if let Ok(listener) = Listener::install(filter()) {
+        let _ = sender.send(listener);
+    }
+    Ok(())
+}
+
+/// Whether [`start`] can intercept renames. The calling process can rename nothing afterwards.
+pub(crate) fn is_possible() -> bool {
+    Listener::install(filter()).is_ok()
 }
 
 /// Returns once no directory is half moved.
@@ -93,55 +105,92 @@ fn drop_broker_capabilities() -> io::Result<()> {
     Ok(set_capabilities(None, sets)?)
 }
 
-/// Selects the renames, and the calls that may set a resource limit of another process.
 fn filter() -> Vec<sock_filter> {
-    let notify = give(libc::SECCOMP_RET_USER_NOTIF);
-    let allow = give(libc::SECCOMP_RET_ALLOW);
     let mut program = vec![load(std::mem::offset_of!(libc::seccomp_data, nr))];
     for call in RENAME_CALLS {
-        program.extend(when_equal(*call, &[notify]));
+        program.extend(when_equal(*call, &[give(libc::SECCOMP_RET_USER_NOTIF)]));
     }
-    let unless_own_limit = [
-        load_argument(0),
-        skip_unless(libc::BPF_JEQ, 0, 1),
-        allow,
-        notify,
-    ];
-    program.extend(when_equal(libc::SYS_prlimit64, &unless_own_limit));
-    program.push(allow);
+    program.extend(limits::filter_steps());
+    program.push(give(libc::SECCOMP_RET_ALLOW));
     program
 }
 
-fn serve(listener: &Listener, has_other_users: bool) -> ! {
-    // The thread has inherited the sandbox's user for file access.
-    act_as_broker();
-    loop {
-        let Ok(call) = listener.receive() else {
-            continue;
-        };
-        let outcome = panic::catch_unwind(|| handle(&call, has_other_users));
+struct Broker {
+    listener: Listener,
+    has_other_users: bool,
+    /// The number of calls that the moving thread has yet to answer.
+    queued: AtomicUsize,
+}
+
+impl Broker {
+    /// Until a call has been received, any signal fails it with `EINTR`. So this thread never waits for a directory to
+    /// move. Another thread does that, and takes the calls that arrive meanwhile in their order.
+    fn serve(self: Arc<Self>) -> ! {
+        // The thread has inherited the sandbox's user for file access.
+        act_as_broker();
+        let mut queue = None;
+        loop {
+            let Ok(call) = self.listener.receive() else {
+                continue;
+            };
+            if limits::answer(&self.listener, &call) {
+                continue;
+            }
+            if self.queued.load(Ordering::Acquire) == 0 && decode_directory_rename(&call).is_none()
+            {
+                self.listener.proceed(call.id);
+                continue;
+            }
+            queue = queue.or_else(|| self.clone().start_moving_thread().ok());
+            match &queue {
+                Some(queue) => {
+                    self.queued.fetch_add(1, Ordering::AcqRel);
+                    let _ = queue.send(call);
+                }
+                // The sandbox is at its limit of processes.
+                None => self.answer(&call),
+            }
+        }
+    }
+
+    fn start_moving_thread(self: Arc<Self>) -> io::Result<mpsc::Sender<seccomp_notif>> {
+        let (queue, calls) = mpsc::channel();
+        thread::Builder::new().spawn(move || {
+            for call in calls {
+                self.answer(&call);
+                self.queued.fetch_sub(1, Ordering::AcqRel);
+            }
+        })?;
+        Ok(queue)
+    }
+
+    fn answer(&self, call: &seccomp_notif) {
+        let outcome = panic::catch_unwind(|| rename_directory(call, self.has_other_users));
         match outcome.unwrap_or(Some(Err(Errno::IO))) {
-            Some(result) => listener.answer(call.id, result.map(|()| 0)),
-            None => listener.proceed(call.id),
+            Some(result) => self.listener.answer(call.id, result.map(|()| 0)),
+            None => self.listener.proceed(call.id),
         }
     }
 }
 
-/// Returns the call's result, or `None` to leave the call to the kernel.
-fn handle(call: &seccomp_notif, has_other_users: bool) -> Option<Result<(), Errno>> {
-    if c_long::from(call.data.nr) == libc::SYS_prlimit64 {
-        return limits_daemon(call).then_some(Err(Errno::PERM));
-    }
+/// Returns the source, the destination and the flags of a call that may move a directory.
+fn decode_directory_rename(call: &seccomp_notif) -> Option<(PathAt, PathAt, RenameFlags)> {
     let caller = Caller {
         thread_id: call.pid,
     };
     let Ok(Request::Rename { from, to, flags }) = Request::decode(&call.data, caller) else {
         return None;
     };
-    if !flags.contains(RenameFlags::EXCHANGE) && !is_directory(caller, &from) {
-        return None;
-    }
+    (flags.contains(RenameFlags::EXCHANGE) || is_directory(caller, &from))
+        .then_some((from, to, flags))
+}
 
+/// Returns the call's result, or `None` to leave the call to the kernel.
+fn rename_directory(call: &seccomp_notif, has_other_users: bool) -> Option<Result<(), Errno>> {
+    let (from, to, flags) = decode_directory_rename(call)?;
+    let caller = Caller {
+        thread_id: call.pid,
+    };
     let _moving = lock(&MOVING);
     let impersonation = Impersonation::begin(&caller.credentials()?, has_other_users).ok()?;
     let source = Resolver::new(caller).entry(&from).ok()?;
@@ -159,15 +208,6 @@ fn handle(call: &seccomp_notif, has_other_users: bool) -> Option<Result<(), Errn
         return Some(directory::rename(&source, &destination, flags));
     }
     Some(renamed)
-}
-
-/// A process that shares the daemon's user could kill the daemon by setting its CPU limit.
-fn limits_daemon(call: &seccomp_notif) -> bool {
-    let [target, _, new_limit, ..] = call.data.args;
-    let target = Caller {
-        thread_id: target as u32,
-    };
-    new_limit != 0 && target.is_daemon()
 }
 
 fn is_directory(caller: Caller, path: &PathAt) -> bool {

@@ -39,6 +39,7 @@ fn docker_a_step_runs_again_only_when_its_input_has_changed() {
     assert_eq!(sh(&rig, "cat /first /last"), first);
 
     assert_eq!(rebuild(&["--build-arg", "N=2"]), 2);
+    assert_eq!(rebuild(&["--allow-host", "example.com"]), 0);
     fs::write(&input, "two").unwrap();
     assert_eq!(rebuild(&[]), 1);
     assert_eq!(sh(&rig, "cat /input"), "two");

@@ -3,13 +3,13 @@
 use std::{fs, process::Stdio};
 
 use sandboxd_tests::{
-    Rig, eventually,
+    Rig, Served, eventually,
     host::processes_with,
     loopback::{self, Response},
 };
 use serde_json::json;
 
-use super::{build, build_log, config, context, layer_count, sh, with_busybox};
+use super::{FROM, build, build_log, config, context, layer_count, sh, with_busybox};
 
 #[test]
 #[ignore = "run by tests/run"]
@@ -22,7 +22,8 @@ fn docker_run_reaches_only_the_hosts_that_are_allowed() {
 
     rig.configure("[profile.net.network]\nhosts = { 'files.example.com' = '127.0.0.1' }");
     let other = ["--profile", "net", "--allow-host", "other.example.com"];
-    build(&rig, &online, &other).refused(1, &["hint: ", "files.example.com"]);
+    build(&rig, &online, &other)
+        .refused(1, &[&format!("add --allow-host files.example.com:{port}")]);
     let allowed = [
         "--profile",
         "net",
@@ -130,4 +131,60 @@ fn docker_an_ordinary_user_builds_an_image_with_users_in_it() {
         sh(&rig, "ls /copy; cat /copy/file"),
         "Dockerfile\nfile\nran\n"
     );
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_an_image_gets_only_the_selected_parts_of_git_and_no_identity() {
+    let rig = with_busybox(Rig::default());
+    let context = context(&rig, "COPY . /src\n");
+    let git = |script: &str| {
+        let mut shell = rig.program("sh");
+        assert!(
+            shell
+                .args(["-ec", script])
+                .current_dir(&context)
+                .status()
+                .unwrap()
+                .success()
+        );
+    };
+    git(
+        "git config --global user.name Builder; git config --global user.email b@example.com
+        git init -q; git add .; git commit -qm first; git worktree add -q ../linked",
+    );
+    build_log(&rig, &context, &[]);
+    assert_eq!(sh(&rig, "grep -c -i builder /src/.git/config; true"), "0\n");
+
+    for rules in [".git/*\n!.git/HEAD", ".git\n!.git/HEAD"] {
+        fs::write(context.join(".dockerignore"), rules).unwrap();
+        build_log(&rig, &context, &[]);
+        assert_eq!(sh(&rig, "ls -A /src/.git"), "HEAD\n");
+    }
+    build_log(&rig, &context.with_file_name("linked"), &[]);
+    assert!(sh(&rig, "cat /src/.git").starts_with("gitdir: "));
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_a_running_build_is_hidden_from_orchestrators_and_outlasts_a_prune() {
+    let served = Served::start(Rig::default(), &[]);
+    let rig = &served.rig;
+    rig.import_image("busybox");
+    let token = served.token(&["--role", "orchestrator", "--team", "default"]);
+    let instructions = format!(
+        "FROM scratch AS unused\n{FROM}RUN until [ -e /go ]; do sleep 0.02; done\n{FROM}COPY --from=1 /go /\nRUN true"
+    );
+    let context = rig.directory(&[("Dockerfile", instructions)]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| build_log(rig, &context, &[]));
+        let listed = || rig.run(&["ls", "--json"]).json();
+        eventually("the command runs", || listed()[0]["state"] == "running");
+        let seen_by_orchestrator = served.run_as(&token, &["ls", "--json"]).json();
+        rig.run(&["image", "rm", "sandboxd-test/busybox:2"]).ok();
+        rig.run(&["image", "prune", "--all"]).ok();
+        // The end of the step may end this command too.
+        rig.run(&["exec", listed()[0]["id"].as_str().unwrap(), "touch", "/go"]);
+        assert_eq!(seen_by_orchestrator, json!([]));
+    });
 }

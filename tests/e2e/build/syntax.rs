@@ -36,9 +36,17 @@ seven
 7
 eight $WHO
 8
+RUN << EOF
+echo spaced >9
+EOF
+SHELL ["/bin/env", "OF_SHELL=it's", "/bin/sh", "-c"]
+RUN <<EOF
+#!/bin/sh
+echo "$OF_SHELL" 'quoted' >a
+EOF
 "#;
     let expected = "script world\ninput world\nliteral $WHO\ninterpreted\nFROM is no instruction here\n\"file\" world $WHO\n\
-        seven\neight $WHO\n644\n750\n";
+        seven\neight $WHO\nspaced\nit's quoted\n644\n750\n";
     let rig = with_busybox(Rig::default());
     for instructions in [instructions.to_owned(), instructions.replace('\n', "\r\n")] {
         build_log(&rig, &context(&rig, &instructions), &[]);
@@ -48,7 +56,7 @@ eight $WHO
 
 #[test]
 fn variables_take_patterns_and_only_the_targets_stages_are_read() {
-    let dockerfile = r"FROM scratch AS base
+    let dockerfile = r"FROM --platform=linux/MACHINE scratch AS base
 ARG FILE=dir/sub/name.tar.gz
 ARG TARGETOS
 FROM example.com/never-pulled AS unused
@@ -58,6 +66,7 @@ LABEL all=${FILE#*/},${FILE##*/},${FILE%.*},${FILE%%.*},${FILE/\//-},${FILE//a/A
 FROM unused
 ";
     let rig = Rig::default();
+    let dockerfile = dockerfile.replace("MACHINE", std::env::consts::ARCH);
     let context = rig.directory(&[("Dockerfile", dockerfile)]);
     let log = build_log(
         &rig,

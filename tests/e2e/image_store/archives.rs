@@ -6,7 +6,7 @@ use sandboxd_tests::{Rig, host::docker, image};
 use serde_json::{Value, json};
 
 use super::{
-    fixtures::{Tar, TestImage, gzip, members},
+    fixtures::{ARCHITECTURE, MANIFEST, Tar, TestImage, descriptor, gzip, members},
     import, layers, names, run_in, stored,
 };
 
@@ -157,4 +157,27 @@ fn docker_image_check_reads_the_label_of_a_local_image_with_no_engine() {
             .map(|row| &row["check"]),
     );
     assert_eq!(failed, ["lsp go"], "{report}");
+}
+
+#[test]
+fn of_one_name_on_several_platforms_this_machines_is_imported() {
+    let mut archive = Tar::new();
+    let mut entries = Vec::new();
+    for architecture in [ARCHITECTURE, "s390x"] {
+        let image = TestImage::with_files(&[architecture]);
+        for (digest, content) in image.contents() {
+            archive = archive.file(&format!("blobs/{}", digest.replace(':', "/")), content);
+        }
+        let mut entry = descriptor(MANIFEST, &image.manifest());
+        entry["platform"] = json!({"os": "linux", "architecture": architecture});
+        entry["annotations"] = json!({"org.opencontainers.image.ref.name": "app:1"});
+        entries.push(entry);
+    }
+    let archive = archive.file("index.json", json!({"manifests": entries}).to_string());
+    let rig = Rig::default();
+    let imported = rig.run_with_input(&["image", "import", "-"], &archive.finish());
+    assert_eq!(imported.ok(), "app:1\n");
+    assert!(stored(&rig, ARCHITECTURE).exists());
+    rig.run(&["image", "rm", "scratch"])
+        .refused(1, &["there is no image"]);
 }

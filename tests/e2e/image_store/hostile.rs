@@ -66,6 +66,10 @@ fn a_hostile_layer_is_refused_by_its_entry_and_leaves_nothing() {
             "max_layer_size",
         ),
         (many, "max_layer_size"),
+        (
+            Tar::new().pax("path", b"two\nlines").file("a", ""),
+            "line break",
+        ),
         (Tar::new().file("\u{1b}[2J/../a", ""), r"\u{1b}[2J"),
     ];
     for (layer, problem) in cases {
@@ -188,4 +192,18 @@ fn an_import_whose_client_is_killed_stores_nothing() {
     client.wait().unwrap();
     import(&rig, &image, "other:1").ok();
     assert_eq!(names(&rig), ["other:1"]);
+}
+
+#[test]
+fn an_image_whose_user_tables_never_end_still_starts() {
+    let rig = Rig::default();
+    let layer = Tar::new().symlink("etc/passwd", "/dev/zero").entry(
+        EntryType::Fifo,
+        "etc/group",
+        b"",
+        |_| {},
+    );
+    import(&rig, &TestImage::new([layer.finish()]), "endless:1").ok();
+    rig.run(&["create", "--backend", "local", "--image", "endless:1"])
+        .ok();
 }

@@ -325,3 +325,60 @@ fn a_pull_that_is_killed_leaves_nothing_and_can_be_repeated() {
     pull(&rig, registry).ok();
     assert!(fs::read(stored(&rig, "noise")).unwrap() == content);
 }
+
+#[test]
+fn a_registry_can_redirect_to_another_that_gets_no_login() {
+    let tokens = loopback::http(|request| {
+        let is_right = request.header("authorization").is_empty() && request.path.contains("moved");
+        Response::json(
+            if is_right { 200 } else { 400 },
+            &json!({"token": "anonymous"}),
+        )
+    });
+    let other = loopback::http(move |request| {
+        if request.header("authorization") == "Bearer anonymous" {
+            return serve(&TestImage::with_files(&["a"]), request);
+        }
+        let challenge = format!(r#"Bearer realm="http://{tokens}/",scope="repository:moved:pull""#);
+        Response::new(401, "text/plain", "").with("WWW-Authenticate", &challenge)
+    });
+    let registry = loopback::http(move |request| match request.path.as_str() {
+        "/v2/" => Response::new(200, "text/plain", ""),
+        path => redirect(&format!("http://{other}{}", path.replace("app", "moved"))),
+    });
+    let rig = Rig::default();
+    log_in(
+        &rig,
+        &registry.to_string(),
+        json!({"auth": "YW5uOm1hZGUtdXA="}),
+    );
+    pull(&rig, registry).ok();
+    assert!(stored(&rig, "a").exists());
+}
+
+#[test]
+fn sandboxes_that_need_one_image_at_once_make_one_pull() {
+    let paths = Arc::new(Mutex::new(Vec::new()));
+    let seen = paths.clone();
+    let registry = loopback::http(move |request| {
+        seen.lock().unwrap().push(request.path.clone());
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        serve(&TestImage::with_files(&["a"]), request)
+    });
+    let rig = Rig::default();
+    let image = format!("{registry}/app:1");
+    std::thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| {
+                rig.run(&["create", "--backend", "local", "--image", &image])
+                    .ok()
+            });
+        }
+    });
+    let paths = paths.lock().unwrap();
+    assert_eq!(
+        paths.len(),
+        4,
+        "a probe, a manifest, a configuration and a layer: {paths:?}"
+    );
+}

@@ -196,3 +196,15 @@ fn a_sparse_file_keeps_its_holes_in_every_format() {
         rig.run(&["image", "rm", "sparse:1"]).ok();
     }
 }
+
+#[test]
+fn a_layer_can_end_without_padding_and_have_large_entries_that_are_skipped() {
+    let rig = Rig::default();
+    let layer = Tar::new()
+        .file(".wh..wh.plnk/1", vec![1; 2 << 20])
+        .file("last", "content");
+    let mut layer = layer.finish();
+    layer.truncate(layer.len() - 3 * 512 + "content".len());
+    import(&rig, &TestImage::new([layer]), "short:1").ok();
+    assert_eq!(fs::read(stored(&rig, "last")).unwrap(), b"content");
+}

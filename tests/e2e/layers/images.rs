@@ -3,6 +3,8 @@
 use sandboxd_tests::{Ran, Rig, Target, UserMode, eventually, host, image};
 use serde_json::json;
 
+use crate::image_store::{fixtures::TestImage, import};
+
 in_each_user_mode!(
     the_images_settings_hold_and_its_files_stay_as_they_are,
     a_read_only_root_leaves_three_directories_writable,
@@ -151,4 +153,26 @@ fn as_root_without_overlays_snapshots_are_copies_and_doctor_says_where_to_put_th
     ] {
         assert!(printed.contains(expected), "{printed}");
     }
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_as_root_a_snapshot_of_a_mounted_directory_stays_writable_whatever_the_images_user() {
+    let rig = Rig::default();
+    let mut with_user = TestImage::on_busybox([]);
+    with_user.config["config"]["User"] = "1234".into();
+    import(&rig, &with_user, "user:1").ok();
+    let directory = rig.directory(&[("file", "")]);
+    let options = [
+        "--backend",
+        "local",
+        "--image",
+        "user:1",
+        "--mount",
+        directory.to_str().unwrap(),
+    ];
+    let id = rig.run(&[&["create"], &options[..]].concat()).ok();
+    rig.run(&["snapshot", "create", id.trim(), "--name", "saved"])
+        .ok();
+    rig.run(&["run", "--from", "saved", "rm", "file"]).ok();
 }

@@ -6,6 +6,7 @@ on_local_layers!(
     a_directory_is_renamed_with_all_that_is_in_it,
     a_rename_fails_as_it_would_on_a_plain_directory,
     git_mv_works_and_times_stay_after_a_fork,
+    hard_links_stay_joined_in_a_renamed_directory,
 );
 
 fn snapshot(sandbox: &Sandbox) {
@@ -105,5 +106,18 @@ fn docker_saved_as_root_a_user_renames_only_the_directories_that_it_may() {
     assert_eq!(
         sandbox.sh("stat -c '%U %a' /home/app/renamed; cat /home/app/renamed/file"),
         "root 700\nprivate\n"
+    );
+}
+
+fn hard_links_stay_joined_in_a_renamed_directory(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.sh(
+        "mkdir -p old/sub; echo one >old/a; ln old/a old/sub/b; ln -s a old/c; ln -P old/c old/d",
+    );
+    snapshot(&sandbox);
+    python(&sandbox, "import os; os.rename('old', 'new')");
+    assert_eq!(
+        sandbox.sh("echo two >>new/a; cat new/sub/b; stat -c '%h %F' new/a new/d; ls -A"),
+        "one\ntwo\n2 regular file\n2 symbolic link\nnew\n"
     );
 }

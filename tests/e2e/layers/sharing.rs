@@ -10,6 +10,7 @@ on_local_layers!(
     a_second_snapshot_beside_a_process_copies_only_the_changes,
     a_write_through_a_mapping_is_in_the_next_snapshot,
     a_snapshot_loses_neither_unread_output_nor_shared_memory,
+    a_child_that_has_ended_leaves_the_sandbox_idle,
 );
 
 const LARGE_KIB: u64 = 20_000;
@@ -156,4 +157,17 @@ fn as_root_a_fork_that_shares_files_still_has_a_host_user_of_its_own() {
         sandbox.sh("echo second >>file; touch new; stat -c %U file new"),
         "sandbox\nsandbox\n"
     );
+}
+
+fn a_child_that_has_ended_leaves_the_sandbox_idle(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.bash(&format!(
+        "head -c {LARGE_KIB}K /dev/urandom >large; sleep 600 >/dev/null 2>&1 & echo $! >pid"
+    ));
+    sandbox.sh("kill $(cat pid)");
+    eventually("the child has ended", || {
+        !sandbox.processes().contains("sleep 600")
+    });
+    snapshot(&sandbox);
+    assert!(used_kib(&sandbox.rig) < LARGE_KIB + 1000);
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sandboxd_tests::{Target, UserMode, eventually, host};
+use sandboxd_tests::{Sandbox, Target, UserMode, eventually, host};
 use serde_json::json;
 
 in_each_user_mode!(
@@ -10,6 +10,7 @@ in_each_user_mode!(
     root_is_never_the_hosts_root,
     root_can_neither_kill_nor_replace_the_daemon,
     users_are_real_or_emulated,
+    root_adds_host_names_that_outlast_a_snapshot,
     switching_users_does_not_escape_the_process_limit,
 );
 
@@ -59,8 +60,15 @@ fn root_is_never_the_hosts_root(target: Target) {
 }
 
 fn root_can_neither_kill_nor_replace_the_daemon(target: Target) {
-    let sandbox = target.sandbox();
-    let daemon = host::daemon_pid(&sandbox);
+    check_daemon_is_protected(&target.sandbox());
+    let rig = target.rig();
+    let directory = rig.directory::<&str>(&[]);
+    let mount = ["--mount", directory.to_str().unwrap()];
+    check_daemon_is_protected(&target.sandbox_in(rig, &mount));
+}
+
+fn check_daemon_is_protected(sandbox: &Sandbox) {
+    let daemon = host::daemon_pid(sandbox);
     sandbox.sh("for signal in $(seq 64); do for thread in $(ls /proc/1/task); do kill -$signal $thread; done; done");
     for attempt in [
         "prlimit --pid 1 --cpu=0:0",
@@ -82,7 +90,7 @@ fn root_can_neither_kill_nor_replace_the_daemon(target: Target) {
         sandbox.sh("prlimit --pid $$ --nofile=99:99; ulimit -n"),
         "99\n"
     );
-    assert_eq!(host::daemon_pid(&sandbox), daemon);
+    assert_eq!(host::daemon_pid(sandbox), daemon);
 }
 
 fn users_are_real_or_emulated(target: Target) {
@@ -141,4 +149,15 @@ print(started)";
     sandbox.text("write", json!({"path": "spawn.py", "content": script}));
     let started: u32 = sandbox.sh("exec python3 spawn.py").trim().parse().unwrap();
     assert!((10..40).contains(&started), "{started}");
+}
+
+fn root_adds_host_names_that_outlast_a_snapshot(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.sh("touch /changed; echo 127.0.0.7 db.example.com >>/etc/hosts");
+    sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
+    assert!(
+        sandbox
+            .sh("getent hosts db.example.com")
+            .starts_with("127.0.0.7")
+    );
 }

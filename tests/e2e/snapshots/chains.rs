@@ -63,3 +63,35 @@ fn slow_docker_a_chain_of_140_forks_keeps_every_change_and_the_images_variables(
         host::docker(&["image", "inspect", image]).refused(1, &["o such"]);
     }
 }
+
+#[test]
+fn the_branches_of_a_long_chain_share_one_merge() {
+    let mut sandbox = Target::Local.sandbox();
+    follow_chain(&mut sandbox, 24);
+    let forks = sandbox.rig.run(&["fork", &sandbox.id, "--count", "3"]).ok();
+    let mut added = Vec::new();
+    for fork in forks.lines() {
+        let before = count_entries(&sandbox.rig, "layers");
+        sandbox.rig.run(&["exec", fork, "touch", "own"]).ok();
+        sandbox.rig.run(&["snapshot", "create", fork]).ok();
+        added.push(count_entries(&sandbox.rig, "layers") - before);
+    }
+    // Each gets a new top layer, and only the first the merged one.
+    assert_eq!(added, [2, 1, 1]);
+}
+
+#[test]
+fn a_tree_that_is_too_deep_to_merge_can_be_deleted() {
+    let mut sandbox = Target::Local.sandbox();
+    follow_chain(&mut sandbox, 23);
+    sandbox.sh(&format!("mkdir -p {}", "deep/".repeat(300)));
+    move_to_fork(&mut sandbox);
+    sandbox.sh("touch more");
+    sandbox
+        .rig
+        .run(&["fork", &sandbox.id])
+        .refused(2, &["nested more than 256"]);
+    sandbox.sh("rm -r deep");
+    move_to_fork(&mut sandbox);
+    assert_eq!(sandbox.sh("ls"), "kept\nlast-23\nlog\nmore\n");
+}

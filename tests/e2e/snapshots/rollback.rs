@@ -211,7 +211,8 @@ fn a_snapshot_that_does_not_fit_is_refused_and_nothing_changes() {
 
     roll_back(&sandbox, "missing").refused(1, &["there is no snapshot"]);
     roll_back(&sandbox, theirs.trim()).refused(2, &["of the team red"]);
-    roll_back(&sandbox, "elsewhere").refused(2,
+    roll_back(&sandbox, "elsewhere").refused(
+        2,
         &["its workspace is /project, and the sandbox's is /workspace"],
     );
 

@@ -24,6 +24,9 @@ pub trait Runner: Sync {
     fn run(&self, image: &Image, command: RunCommand)
     -> impl Future<Output = Result<Stack>> + Send;
 
+    /// Describes the network that a command gets. A command may succeed with less, so this is part of its cache key.
+    fn network_rules(&self) -> String;
+
     /// Adds a line to the build's log.
     fn log(&self, line: String) -> impl Future<Output = Result<()>> + Send;
 }
@@ -100,7 +103,7 @@ impl<R: Runner> Builder<'_, R> {
             let read = self.read_input(copy, source).await;
             input = Some(read.map_err(|failure| explain_missing_source(failure, copy))?);
         }
-        let key = cache_key(parent, action, input.as_ref())?;
+        let key = self.cache_key(parent, action, input.as_ref())?;
         if !self.no_cache
             && let Some(cached) = self.images.find_cached(self.team, &key)?
         {
@@ -121,6 +124,17 @@ impl<R: Runner> Builder<'_, R> {
             .add_cached(self.team, &key, parent.config.clone(), layers)
     }
 
+    /// A step that runs again gives a new layer, and so new keys to all the steps after it.
+    fn cache_key(&self, parent: &Image, action: &Action, input: Option<&Input>) -> Result<String> {
+        let outside_input = match action {
+            Action::Run(command) => command.has_network.then(|| self.runner.network_rules()),
+            Action::Copy(_) => input.map(|input| input.content_hash.clone()),
+        };
+        let json = serde_json::to_vec(&(&parent.layers[..], action, outside_input))
+            .map_err(|error| Reason::Internal.because(error.to_string()))?;
+        Ok(hex::encode(Sha256::digest(json)))
+    }
+
     async fn run(&self, parent: &Image, mut command: RunCommand) -> Result<Stack> {
         if self.owners.mode == Some(UserMode::Emulated) {
             let user = std::mem::take(&mut command.user);
@@ -131,7 +145,14 @@ impl<R: Runner> Builder<'_, R> {
                 self.runner.log(note).await?;
             }
         }
-        self.runner.run(parent, command).await
+        // A sandbox finds its image in the store, from which `image rm` or `image prune` may have taken it by now.
+        let stored = self.images.add_cached(
+            self.team,
+            &parent.id,
+            parent.config.clone(),
+            parent.layers.clone(),
+        )?;
+        self.runner.run(&stored, command).await
     }
 
     async fn read_input(&self, copy: &CopyStep, source: &Stack) -> Result<Input> {
@@ -197,14 +218,6 @@ fn find<'a>(reference: &Reference, plan: &'a Plan, built: &'a BTreeMap<usize, Im
         Reference::Stage(index) => &built[index],
         Reference::Image(name) => &plan.images[name],
     }
-}
-
-/// A step that runs again gives a new layer, and so new keys to all the steps after it.
-fn cache_key(parent: &Image, action: &Action, input: Option<&Input>) -> Result<String> {
-    let content_hash = input.map(|input| &input.content_hash);
-    let json = serde_json::to_vec(&(&parent.layers[..], action, content_hash))
-        .map_err(|error| Reason::Internal.because(error.to_string()))?;
-    Ok(hex::encode(Sha256::digest(json)))
 }
 
 fn explain_missing_source(failure: Failure, copy: &CopyStep) -> Failure {

@@ -210,7 +210,12 @@ impl Dockerfile {
             }
             let platform = expander.word(flag_value(flag)?)?;
             let mut parts = platform.trim_start_matches("linux/").split('/');
-            if parts.next() != Some(&self.architecture) {
+            let architecture = match parts.next().unwrap_or_default() {
+                "x86_64" | "x86-64" => "amd64",
+                "aarch64" => "arm64",
+                other => other,
+            };
+            if architecture != self.architecture {
                 return Err(unsupported(format_args!("the platform {platform:.100}")));
             }
         }

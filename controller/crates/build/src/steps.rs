@@ -15,9 +15,8 @@ use crate::{
     metadata, unsupported,
 };
 
-/// Stores its first argument outside the image's files, and has the remaining ones run that.
-const RUN_SCRIPT: &str =
-    r#"printf %s "$1" >/dev/shm/.script && shift && exec "$@" /dev/shm/.script"#;
+/// A place for a script that is outside the image's files.
+const SCRIPT_PATH: &str = "/dev/shm/.script";
 
 #[derive(Serialize)]
 pub(crate) enum Action {
@@ -106,22 +105,30 @@ impl RunCommand {
 /// A here-document on its own is the script. Any others are left for the shell to read.
 fn script_argv(command: &str, line: &Line, config: &RunConfig) -> Vec<String> {
     if let [heredoc] = &line.heredocs[..]
-        && split_words(command, '\\').len() == 1
+        && matches!(split_words(command, '\\')[..], [_] | ["<<" | "<<-", _])
     {
         let first_line = heredoc.content.lines().next().unwrap_or_default();
         let Some(shebang) = first_line.strip_prefix("#!") else {
             return metadata::in_shell(config, &heredoc.content);
         };
-        let mut argv = vec!["/bin/sh", "-c", RUN_SCRIPT, "sh", &heredoc.content];
         // As in the kernel, all that follows the interpreter is one argument.
-        argv.extend(shebang.trim().splitn(2, [' ', '\t']).map(str::trim));
-        return argv.into_iter().map(str::to_owned).collect();
+        let interpreter = shebang.trim().splitn(2, [' ', '\t']).map(str::trim);
+        let interpreter = Vec::from_iter(interpreter.map(quote)).join(" ");
+        let content = quote(&heredoc.content);
+        let script =
+            format!("printf %s {content} >{SCRIPT_PATH} && exec {interpreter} {SCRIPT_PATH}");
+        return metadata::in_shell(config, &script);
     }
     let mut script = command.to_owned();
     for heredoc in &line.heredocs {
         script += &format!("\n{}{}", heredoc.content, heredoc.name);
     }
     metadata::in_shell(config, &script)
+}
+
+/// Makes `text` one word of a shell command.
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 /// The parts of a `COPY` or an `ADD`.

@@ -1,4 +1,4 @@
-//! Packs a repository's `.git` for `--copy`, without anything that may hold a credential. Only the parts that are known
+//! Packs a repository's `.git` for `--copy` or a build, without anything that may hold a credential. Only the parts that are known
 //! to be safe are included.
 
 use std::{
@@ -63,9 +63,14 @@ pub(crate) fn pack(
         Some(common_dir) if git_dir.join("gitdir").exists() => common_dir,
         _ => git_dir.clone(),
     };
-    let mut packer = GitDirPacker::new(archive, name.join(".git"));
-    packer.leave_out_credentials(CredentialBlobs::new(tree), &common_dir, project)?;
+    let mut packer = GitDirPacker::new(archive, name.join(".git"), project);
+    packer.leave_out_credentials(CredentialBlobs::new(tree), &common_dir)?;
     packer.add_repository(&git_dir, &common_dir, safe_settings)
+}
+
+/// Whether the repository of the working tree `tree` is stored inside `root`.
+pub(crate) fn is_inside(tree: &Path, root: &Path) -> bool {
+    find_git_dir(tree, root).is_some_and(|git_dir| git_dir.starts_with(root))
 }
 
 /// Packs a git directory that is not the `.git` of a working tree.
@@ -75,9 +80,9 @@ pub(crate) fn pack_bare(
     name: &Path,
     project: &Project,
 ) -> io::Result<()> {
-    let mut packer = GitDirPacker::new(archive, name.to_owned());
+    let mut packer = GitDirPacker::new(archive, name.to_owned(), project);
     let credentials = CredentialBlobs::of_bare_repository(git_dir, &project.root);
-    packer.leave_out_credentials(credentials, git_dir, project)?;
+    packer.leave_out_credentials(credentials, git_dir)?;
     packer.add_repository(git_dir, git_dir, safe_bare_settings)
 }
 
@@ -184,6 +189,7 @@ enum DirKind {
 /// Writes one git directory to the archive. A "part" is a path relative to that directory.
 struct GitDirPacker<'a> {
     archive: &'a mut Archive,
+    project: &'a Project,
     /// The path of the git directory in the archive.
     name: PathBuf,
     packed: HashSet<PathBuf>,
@@ -192,9 +198,10 @@ struct GitDirPacker<'a> {
 }
 
 impl<'a> GitDirPacker<'a> {
-    fn new(archive: &'a mut Archive, name: PathBuf) -> Self {
+    fn new(archive: &'a mut Archive, name: PathBuf, project: &'a Project) -> Self {
         Self {
             archive,
+            project,
             name,
             packed: HashSet::new(),
             skipped: Vec::new(),
@@ -216,12 +223,26 @@ impl<'a> GitDirPacker<'a> {
         let Some(common_config) = read_regular_file(&config_path)? else {
             return Ok(());
         };
-        let mut config = user_identity();
+        if self.is_ignored("config".as_ref()) {
+            return Ok(());
+        }
+        // An image may be published, so it gets no identity.
+        let mut config = match self.project.docker_ignore {
+            Some(_) => Vec::new(),
+            None => user_identity(),
+        };
         config.extend(filter_config(&common_config));
         let worktree_config = read_regular_file(&git_dir.join("config.worktree"))?;
         config.extend(safe_settings(&worktree_config.unwrap_or_default()));
         self.archive
             .rewritten(&config_path, &self.name.join("config"), &config)
+    }
+
+    fn is_ignored(&self, part: &Path) -> bool {
+        let name = self.name.join(part);
+        let relative = name.strip_prefix(".").unwrap_or(&name);
+        let ignore = self.project.docker_ignore.as_ref();
+        ignore.is_some_and(|ignore| ignore.ignores(relative))
     }
 
     fn add_safe_parts(&mut self, dir: &Path, kind: DirKind) -> io::Result<()> {
@@ -249,9 +270,8 @@ impl<'a> GitDirPacker<'a> {
         &mut self,
         mut credentials: CredentialBlobs,
         git_dir: &Path,
-        project: &Project,
     ) -> io::Result<()> {
-        project.find_credential_blobs(&mut credentials)?;
+        self.project.find_credential_blobs(&mut credentials)?;
         if credentials.is_empty() {
             return Ok(());
         }
@@ -320,7 +340,7 @@ impl<'a> GitDirPacker<'a> {
             ));
             return Ok(());
         }
-        if self.packed.insert(part.to_owned()) {
+        if !self.is_ignored(part) && self.packed.insert(part.to_owned()) {
             let name = self.name.join(part);
             if metadata.is_file()
                 && let Some(rewrite) = rewrite

@@ -29,6 +29,8 @@ pub(crate) struct Project {
     pub withheld: BTreeSet<PathBuf>,
     /// The paths given to `--share`. These are copied even if git ignores them.
     shared: Vec<PathBuf>,
+    /// For the context of a build, the rules that select its files in place of git's.
+    pub docker_ignore: Option<DockerIgnore>,
 }
 
 impl Project {
@@ -66,12 +68,16 @@ impl Project {
             controller_files,
             withheld,
             shared,
+            docker_ignore: None,
         })
     }
 
     pub(crate) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
         if repository::is_git_dir(&self.root) {
             return git_dir::pack_bare(archive, &self.root, ".".as_ref(), self);
+        }
+        if let Some(ignore) = &self.docker_ignore {
+            return self.pack_context(archive, ignore);
         }
         let enclosing_tree = repository::enclosing_tree(&self.root);
         let mut working_trees = BTreeSet::new();
@@ -110,12 +116,7 @@ impl Project {
         Ok(())
     }
 
-    /// Packs the project as a build's context, which `ignore` selects in place of git's rules.
-    pub(crate) fn pack_context(
-        &self,
-        archive: &mut Archive,
-        ignore: &DockerIgnore,
-    ) -> io::Result<()> {
+    fn pack_context(&self, archive: &mut Archive, ignore: &DockerIgnore) -> io::Result<()> {
         let mut packed = HashSet::from([self.root.clone()]);
         let mut directories = vec![self.root.clone()];
         while let Some(directory) = directories.pop() {
@@ -124,15 +125,22 @@ impl Project {
                 let path = entry.path();
                 let relative = path.strip_prefix(&self.root).unwrap_or(&path);
                 let is_dir = entry.file_type()?.is_dir();
-                let is_git = entry.file_name() == ".git";
+                // The history of a linked worktree may be outside the context, and must not get into an image.
+                let is_git = entry.file_name() == ".git"
+                    && (is_dir || git_dir::is_inside(&directory, &self.root));
+                let is_bare = is_dir && !is_git && repository::is_git_dir(&path);
                 if self.controller_files.contains(&path) {
                     continue;
                 }
                 if ignore.ignores(relative) {
-                    if is_dir && !is_git && ignore.may_keep_below(relative) {
-                        directories.push(path);
+                    if !is_dir || !ignore.may_keep_below(relative) {
+                        continue;
                     }
-                    continue;
+                    // A repository is never walked, because some of its files hold credentials.
+                    if !is_git && !is_bare {
+                        directories.push(path);
+                        continue;
+                    }
                 }
                 // A file that an exception has kept brings its ignored parents along.
                 let missing_parents = directory
@@ -143,7 +151,7 @@ impl Project {
                 }
                 if is_git {
                     git_dir::pack(archive, &directory, &self.archive_name(&directory), self)?;
-                } else if is_dir && repository::is_git_dir(&path) {
+                } else if is_bare {
                     git_dir::pack_bare(archive, &path, &self.archive_name(&path), self)?;
                 } else if self.add(archive, &path)? {
                     packed.insert(path.clone());

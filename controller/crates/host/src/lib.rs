@@ -19,6 +19,7 @@ pub mod git;
 pub mod home;
 pub mod http_server;
 pub mod id;
+pub mod keyed_locks;
 pub mod net;
 pub mod principal;
 pub mod progress;

@@ -3,7 +3,7 @@
 //! Such an archive may list its images after their layers, so it is first written to a temporary file.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fs::File,
     io::{self, Read, Seek, SeekFrom, Write},
     os::unix::fs::FileExt,
@@ -27,7 +27,7 @@ use crate::{
     compression::BUFFER_BYTES,
     manifest::{
         Descriptor, Digest, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Manifest, NAME_ANNOTATIONS,
-        choose_platform, during, invalid, parse, parse_config,
+        choose_platform, document_too_large, during, invalid, parse, parse_config,
     },
     unpack::{LayerSource, consume, read_chunks, require_disk_space},
 };
@@ -93,7 +93,7 @@ impl Images {
             let (config, diff_ids) = parse_config(&archive.read(&image.config)?, paths.len())?;
             let mut sources = Vec::new();
             for (path, diff_id) in paths.iter().zip(diff_ids) {
-                let content = archive.drain(archive.find(path)?);
+                let content = archive.stream_once(archive.find(path)?);
                 sources.push(LayerSource { diff_id, content });
             }
             let layers = self.fetch_layers(team, sources, max_bytes).await?;
@@ -149,15 +149,7 @@ impl Archive {
             listed = parse(DOCKER_LIST, &self.read(DOCKER_LIST.as_ref())?)?;
         } else if self.members.contains_key(Path::new(OCI_LIST)) {
             let index: Manifest = parse(OCI_LIST, &self.read(OCI_LIST.as_ref())?)?;
-            let mut entries = index.manifests.unwrap_or_default();
-            // Entries without names are the platforms of one image.
-            if entries
-                .iter()
-                .all(|entry| entry.platform.is_some() && name_of(entry).is_none())
-                && !entries.is_empty()
-            {
-                entries = vec![choose_platform(&entries, architecture)?];
-            }
+            let entries = select_platforms(index.manifests.unwrap_or_default(), architecture)?;
             for entry in entries.iter().take(MAX_IMAGES + 1) {
                 listed.push(self.resolve(entry, architecture)?);
             }
@@ -204,9 +196,7 @@ impl Archive {
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
         let extent = self.find(path)?;
         if extent.length > MAX_DOCUMENT_BYTES as u64 {
-            return Err(invalid(
-                "a manifest or a configuration is larger than 4 MiB",
-            ));
+            return Err(document_too_large());
         }
         let content = read_extent(&self.file, extent)?;
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
@@ -217,7 +207,7 @@ impl Archive {
     }
 
     /// Streams a layer's archive, and then frees its space, so that it is not written to disk along with the layer.
-    fn drain(&self, whole: Extent) -> BoxStream<'_, Result<Bytes>> {
+    fn stream_once(&self, whole: Extent) -> BoxStream<'_, Result<Bytes>> {
         let next = move |done: u64| async move {
             let file = self.file.clone();
             let extent = Extent {
@@ -246,6 +236,25 @@ fn read_extent(file: &File, extent: Extent) -> Result<Vec<u8>> {
     file.read_exact_at(&mut content, extent.offset)
         .map_err(|error| during("the archive is cut short", invalid(error.to_string())))?;
     Ok(content)
+}
+
+/// Entries with a platform and the same name, or none, are one image. Keeps this machine's entry of each such image.
+fn select_platforms(entries: Vec<Descriptor>, architecture: &str) -> Result<Vec<Descriptor>> {
+    let mut selected = Vec::new();
+    let mut platforms: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for entry in entries {
+        match entry.platform {
+            Some(_) => platforms
+                .entry(name_of(&entry).cloned())
+                .or_default()
+                .push(entry),
+            None => selected.push(entry),
+        }
+    }
+    for entries in platforms.values() {
+        selected.push(choose_platform(entries, architecture)?);
+    }
+    Ok(selected)
 }
 
 /// The name of an index's entry. An annotation that has only a tag, such as `latest`, is no name.

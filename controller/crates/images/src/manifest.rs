@@ -194,6 +194,10 @@ pub(crate) fn invalid(problem: impl Into<String>) -> Failure {
         .hint("get the image again from its source, or rebuild it")
 }
 
+pub(crate) fn document_too_large() -> Failure {
+    invalid("a manifest or a configuration is larger than 4 MiB")
+}
+
 /// Puts what was being done in front of a failure's message.
 pub(crate) fn during(action: impl fmt::Display, failure: Failure) -> Failure {
     Failure {

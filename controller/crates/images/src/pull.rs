@@ -2,9 +2,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt};
+use sandboxctl_config::HostPattern;
 use sandboxctl_host::{
-    net::{Guard, Net},
+    net::{self, Guard, Net},
     principal::DEFAULT_TEAM,
 };
 use sandboxd_proto::{Failure, Reason, Result};
@@ -29,12 +30,26 @@ impl Images {
         let net = Net::new(&settings.network(), secrets, &self.host.home.scratch())?;
         request.progress.announce(&format!("Pulling {name}"));
 
+        let guard_for = |allowed_private: &[HostPattern]| {
+            if request.principal.owns_host {
+                Guard::TRUSTING
+            } else {
+                Guard::new("allow_private", allowed_private)
+            }
+        };
         for mirror in settings.mirrors.get(&name.registry).into_iter().flatten() {
             let endpoint = Endpoint::mirror(&mirror.0);
-            let repository =
-                Repository::new(&net, &Guard::TRUSTING, endpoint, name, request.host_env);
+            let mut allowed_private = settings.allow_private.clone();
+            let (host, port) = net::endpoint(&mirror.0)?;
+            allowed_private.extend(format!("{host}:{port}").parse::<HostPattern>());
+            let guard = guard_for(&allowed_private);
+            let repository = Repository::new(&net, &guard, endpoint, name, request.host_env);
             match self.pull_from(&repository, name, request, max_bytes).await {
                 Ok(image) => return Ok(image),
+                // Another source would meet the same limit.
+                Err(failure) if failure.reason == Reason::LimitExceeded => {
+                    return Err(cannot_pull(name, failure));
+                }
                 Err(failure) => {
                     let mirror = mirror.0.origin().ascii_serialization();
                     request
@@ -44,21 +59,19 @@ impl Images {
             }
         }
 
-        let guard = if request.principal.owns_host {
-            Guard::TRUSTING
-        } else {
-            Guard::new("allow_private", &settings.allow_private)
-        };
+        let guard = guard_for(&settings.allow_private);
         let pull = async {
             let endpoint = Endpoint::registry(&name.registry, &net, &guard).await?;
             let repository = Repository::new(&net, &guard, endpoint, name, request.host_env);
             self.pull_from(&repository, name, request, max_bytes).await
         };
-        pull.await.map_err(|failure| {
-            during(
-                format_args!("cannot pull {name}"),
-                point_to_settings(failure),
-            )
+        pull.await.map_err(|mut failure| {
+            if failure.reason == Reason::Unavailable && settings.network().upstream_proxy.is_none()
+            {
+                failure =
+                    failure.hint("try again; behind a company proxy, set images.upstream_proxy");
+            }
+            cannot_pull(name, failure)
         })
     }
 
@@ -78,28 +91,25 @@ impl Images {
 
         let label = &name.to_string();
         let done = &AtomicU64::new(0);
-        let total = &AtomicU64::new(0);
+        let team = request.principal.own_team();
+        let mut total = 0;
+        for (blob, diff_id) in blobs.iter().zip(&diff_ids) {
+            if !self.has_layer(team, diff_id)? {
+                total = blob.size.saturating_add(total);
+            }
+        }
         let mut sources = Vec::new();
         for (blob, diff_id) in blobs.iter().zip(diff_ids) {
-            // Only the layers that have to be downloaded count.
-            let start = async move {
-                total.fetch_add(blob.size, Ordering::Relaxed);
-                repository.download(blob)
-            };
-            let content = stream::once(start).flatten().inspect_ok(move |chunk| {
-                done.fetch_add(chunk.len() as u64, Ordering::Relaxed);
-                request.progress.bytes(
-                    label,
-                    done.load(Ordering::Relaxed),
-                    total.load(Ordering::Relaxed),
-                );
+            let content = repository.download(blob).inspect_ok(move |chunk| {
+                let length = chunk.len() as u64;
+                let received = done.fetch_add(length, Ordering::Relaxed) + length;
+                request.progress.bytes(label, received, total);
             });
             sources.push(LayerSource {
                 diff_id,
                 content: content.boxed(),
             });
         }
-        let team = request.principal.own_team();
         let image = self.add(config, self.fetch_layers(team, sources, max_bytes).await?)?;
         self.claim(team, Some(name), &image)?;
         Ok(image)
@@ -123,8 +133,8 @@ impl Images {
     }
 }
 
-/// The network's hints name the keys of a profile, and a pull takes those keys from the `[images]` table.
-fn point_to_settings(mut failure: Failure) -> Failure {
+fn cannot_pull(name: &ImageName, mut failure: Failure) -> Failure {
+    // The network's hints name the keys of a profile, and a pull takes those keys from the `[images]` table.
     if matches!(
         failure.reason,
         Reason::BlockedAddress | Reason::Rejected | Reason::Unauthorized
@@ -134,5 +144,5 @@ fn point_to_settings(mut failure: Failure) -> Failure {
                 .replace("in the profile", "in the [images] table")
         });
     }
-    failure
+    during(format_args!("cannot pull {name}"), failure)
 }

@@ -33,7 +33,7 @@ impl Images {
         let mut unused = Vec::new();
         for image in self.store.list_images(Some(team))? {
             let layers = self.layers.stack(Holder::Image(&image.id))?;
-            if (all || image.name.is_empty()) && !self.store.is_layer_run(layers.top())? {
+            if (all || image.name.is_empty()) && !self.store.is_layer_in_use(layers.top())? {
                 unused.push(image);
             }
         }

@@ -3,12 +3,13 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use sandboxctl_config::{ImageStoreSettings, load_image_settings};
 use sandboxctl_host::{
-    home::Home, lock, principal::Principal, progress::ProgressReporter, secrets::Vault,
-    store::Store,
+    home::Home, keyed_locks::KeyedLocks, lock, principal::Principal, progress::ProgressReporter,
+    secrets::Vault, store::Store,
 };
 use sandboxctl_layers::{Holder, Layers, Stack};
 use sandboxd_proto::{Failure, Reason, Result, controller::StoredImage};
@@ -17,7 +18,6 @@ use crate::{
     ImageConfig, ImageName,
     manifest::Digest,
     name::{id_prefix, is_only_an_id},
-    unpack::FetchLocks,
 };
 
 /// The name of the image that has no files. It is never stored or pulled.
@@ -27,7 +27,10 @@ pub struct Images {
     pub(crate) store: Arc<Store>,
     pub(crate) layers: Arc<Layers>,
     pub(crate) host: ImageHost,
-    pub(crate) fetch_locks: FetchLocks,
+    /// Held while a team fetches a layer. Teams share no lock, so that a slow registry holds up only its own.
+    pub(crate) layer_locks: KeyedLocks,
+    /// Held while a team pulls an image that it lacks. Has the time and the failure of the last such pull.
+    name_locks: KeyedLocks<Option<(Instant, Failure)>>,
     /// Held while an image's row, its stack and its claims are read or changed together.
     pub(crate) records: Mutex<()>,
 }
@@ -67,7 +70,8 @@ impl Images {
             store,
             layers,
             host,
-            fetch_locks: FetchLocks::default(),
+            layer_locks: KeyedLocks::default(),
+            name_locks: KeyedLocks::default(),
             records: Mutex::default(),
         };
         let leftovers = images.store.unclaimed_images(i64::MAX)?;
@@ -149,8 +153,32 @@ impl Images {
         if cannot_be_pulled {
             return Err(not_found(request.name));
         }
+        let name = request.name.parse()?;
         // The future of a pull is large, and most callers never need it.
-        Box::pin(self.pull(&request.name.parse()?, request)).await
+        if request.pull {
+            Box::pin(self.pull(&name, request)).await
+        } else {
+            Box::pin(self.pull_missing(&name, request)).await
+        }
+    }
+
+    /// Makes one pull for all who need the image at the same time, because a registry counts each against its rate limit.
+    async fn pull_missing(&self, name: &ImageName, request: &ImageRequest<'_>) -> Result<Image> {
+        let team = request.principal.own_team();
+        let asked_at = Instant::now();
+        let mut last_failure = self.name_locks.lock(format!("{team} {name}")).await;
+        if let Some((image, _)) = self.find(team, request.name)? {
+            return Ok(image);
+        }
+        // Any other failure may depend on the caller, who has logins of its own.
+        if let Some((failed_at, failure)) = &*last_failure
+            && *failed_at >= asked_at
+            && failure.reason.retryable()
+        {
+            return Err(failure.clone());
+        }
+        let pulled = self.pull(name, request).await;
+        pulled.inspect_err(|failure| *last_failure = Some((Instant::now(), failure.clone())))
     }
 
     /// Finds a team's image by a name, which is then returned too, or else by the start of its ID.
@@ -176,9 +204,12 @@ impl Images {
         }
     }
 
-    /// Does what [`Self::find`] does, and fails if there is no such image.
+    /// Does what [`Self::find`] does, and fails unless the store has the image.
     pub(crate) fn require(&self, team: &str, text: &str) -> Result<(Image, Option<ImageName>)> {
-        self.find(team, text)?.ok_or_else(|| not_found(text))
+        let stored = self
+            .find(team, text)?
+            .filter(|(image, _)| image.id != SCRATCH);
+        stored.ok_or_else(|| not_found(text))
     }
 
     /// Lists the images of one team, or of all.

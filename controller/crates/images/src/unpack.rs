@@ -1,11 +1,10 @@
 //! Turns the archives of an image's layers into layers of the store, each only once.
 
 use std::{
-    collections::HashMap,
     fs::File,
     io::{self, Read, Write},
     pin::pin,
-    sync::{Arc, Mutex, Weak},
+    sync::Arc,
 };
 
 use bytes::Bytes;
@@ -13,9 +12,12 @@ use futures_util::{
     FutureExt, Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use sandboxctl_host::{blocking, lock, store::has_disk_space};
+use sandboxctl_host::blocking;
 use sandboxctl_layers::{Layers, Stack};
-use sandboxd_archive::channel::{self, Piece, Reader};
+use sandboxd_archive::{
+    channel::{self, Piece, Reader},
+    has_disk_space,
+};
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{UnpackLayer, layer_job::Work},
@@ -36,21 +38,6 @@ pub(crate) struct LayerSource<'a> {
     pub diff_id: Digest,
     /// The archive, which may be compressed. It is never polled if the team already has the layer.
     pub content: BoxStream<'a, Result<Bytes>>,
-}
-
-/// A lock for each layer that a team is fetching. Teams do not share one, so that a slow registry holds up only its own.
-#[derive(Default)]
-pub(crate) struct FetchLocks(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
-
-impl FetchLocks {
-    fn get(&self, team: &str, diff_id: &Digest) -> Arc<tokio::sync::Mutex<()>> {
-        let key = format!("{team} {diff_id}");
-        let mut locks = lock(&self.0);
-        locks.retain(|_, weak| weak.strong_count() > 0);
-        let shared = locks.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(key, Arc::downgrade(&shared));
-        shared
-    }
 }
 
 impl Images {
@@ -92,6 +79,14 @@ impl Images {
         Ok(stack)
     }
 
+    /// Whether a team can use a layer without fetching it.
+    pub(crate) fn has_layer(&self, team: &str, diff_id: &Digest) -> Result<bool> {
+        match self.store.layer_by_digest(diff_id.as_str())? {
+            Some(layer) => self.store.is_layer_supplier(&layer, team),
+            None => Ok(false),
+        }
+    }
+
     async fn fetch_layer(
         &self,
         team: &str,
@@ -99,7 +94,7 @@ impl Images {
         max_bytes: u64,
     ) -> Result<Stack> {
         let LayerSource { diff_id, content } = source;
-        let _fetching = self.fetch_locks.get(team, &diff_id).lock_owned().await;
+        let _fetching = self.layer_locks.lock(format!("{team} {diff_id}")).await;
         let layer = match self.layers.find_by_digest(diff_id.as_str())? {
             Some(layer) if self.store.is_layer_supplier(layer.top(), team)? => return Ok(layer),
             // Anyone can write a digest into a manifest. So a team gets another's layer only by showing its content.
@@ -176,22 +171,25 @@ async fn unpack(
     let copying = blocking(move || {
         copy_archive(archive, max_bytes, |chunk| {
             require_disk_space(&disk, chunk.len())?;
-            pipe.write_all(chunk).map_err(|_| Failure::caller_gone())
+            pipe.write_all(chunk).map_err(|_| helper_stopped())
         })
     });
     let (copied, unpacked) = tokio::join!(copying, Layers::finish(helper));
     match (copied, unpacked) {
-        // The helper stopped reading, and its failure says why.
-        (Err(stopped), Err(failure)) if stopped == Failure::caller_gone() => {
-            return Err(with_hint(failure));
+        (Err(stopped), Err(cause)) if stopped == helper_stopped() => {
+            return Err(suggest_next_step(cause));
         }
-        (Err(failure), _) | (_, Err(failure)) => return Err(with_hint(failure)),
+        (Err(failure), _) | (_, Err(failure)) => return Err(suggest_next_step(failure)),
         (Ok(actual), Ok(_)) => diff_id.verify(&actual)?,
     }
     Ok(layer)
 }
 
-fn with_hint(failure: Failure) -> Failure {
+fn helper_stopped() -> Failure {
+    Reason::Internal.because("the layer helper stopped reading")
+}
+
+fn suggest_next_step(failure: Failure) -> Failure {
     match failure.reason {
         _ if failure.hint.is_some() => failure,
         Reason::InvalidInput => {

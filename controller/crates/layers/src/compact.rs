@@ -14,8 +14,26 @@ pub const MAX_SNAPSHOT_LAYERS: usize = 24;
 const ENTRY_WEIGHT: u64 = 32 << 10;
 
 impl Layers {
-    /// Returns a stack with the same files as `stack`, and room for one more layer. The lowest `fixed` layers are kept.
-    pub async fn make_room(
+    /// Returns the stack of a snapshot that has `top` on `below`. The lowest `fixed` layers are never merged.
+    pub async fn add_snapshot_layer(
+        self: &Arc<Self>,
+        owners: &Owners,
+        below: &Stack,
+        top: Stack,
+        fixed: usize,
+    ) -> Result<Stack> {
+        if let Ok(mut stack) = self.make_room(owners, below, fixed).await {
+            stack.push(top);
+            return Ok(stack);
+        }
+        // What could not be merged, such as a tree that is too deep, may have been deleted in the new layer.
+        let mut whole = below.clone();
+        whole.push(top);
+        self.make_room(owners, &whole, fixed).await
+    }
+
+    /// Returns a stack with the same files as `stack`, and fewer layers if it has reached the limit.
+    async fn make_room(
         self: &Arc<Self>,
         owners: &Owners,
         stack: &Stack,
@@ -30,18 +48,33 @@ impl Layers {
             weights.push(size.bytes + (size.entries + 1) * ENTRY_WEIGHT);
         }
         let first = fixed + first_to_merge(&weights);
+        let mut compacted = stack.part(..first);
+        compacted.push(self.merge(owners, &stack[first..], first == 0).await?);
+        Ok(compacted)
+    }
+
+    /// All the branches of one snapshot come to merge the same layers, and they share the result.
+    async fn merge(
+        self: &Arc<Self>,
+        owners: &Owners,
+        sources: &[String],
+        bottom: bool,
+    ) -> Result<Stack> {
+        let digest = format!("merge:{}", sources.join(":"));
+        let _merging = self.merge_locks.lock(digest.clone()).await;
+        if let Some(merged) = self.find_by_digest(&digest)? {
+            return Ok(merged);
+        }
         let request = CopyLayers {
-            sources: stack[first..].to_vec(),
-            bottom: first == 0,
+            sources: sources.to_vec(),
+            bottom,
             max_bytes: u64::MAX,
             ..Default::default()
         };
         let merged = self.copy(owners, request).await?;
         // The copy takes the place of files that may already have been synced.
         self.sync().await?;
-        let mut compacted = stack.part(..first);
-        compacted.push(merged);
-        Ok(compacted)
+        self.set_digest(merged, &digest)
     }
 }
 

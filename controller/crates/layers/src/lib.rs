@@ -21,7 +21,7 @@ mod subuid;
 
 pub use self::{
     compact::MAX_SNAPSHOT_LAYERS,
-    overlay::MAX_IMAGE_LAYERS,
+    overlay::{MAX_IMAGE_LAYERS, OverlaySupport},
     owners::{Owners, UserMode, is_mapped},
     stack::Stack,
     store::{Holder, Layers},

@@ -19,6 +19,13 @@ pub const MAX_IMAGE_LAYERS: usize = 190;
 /// The layer below every image. It has what a jail mounts on, so that starting a sandbox changes none of its files.
 const BASE: &str = "base";
 
+/// What a machine that can mount overlays supports besides.
+#[derive(Clone, Copy)]
+pub struct OverlaySupport {
+    /// Whether the daemon can rename the directories of lower layers.
+    pub renames_directories: bool,
+}
+
 impl Layers {
     /// The overlay whose upper layer is the top of `stack`.
     pub fn overlay(&self, owners: &Owners, stack: &[String]) -> Overlay {
@@ -42,15 +49,13 @@ impl Layers {
         self: &Arc<Self>,
         owners: &Owners,
         id_mapped: bool,
-    ) -> Result<()> {
+    ) -> Result<OverlaySupport> {
         let probe = || self.probe(owners, id_mapped);
-        self.working_overlays[usize::from(id_mapped)]
-            .get_or_try_init(probe)
-            .await?;
-        Ok(())
+        let support = &self.working_overlays[usize::from(id_mapped)];
+        support.get_or_try_init(probe).await.copied()
     }
 
-    async fn probe(self: &Arc<Self>, owners: &Owners, id_mapped: bool) -> Result<()> {
+    async fn probe(self: &Arc<Self>, owners: &Owners, id_mapped: bool) -> Result<OverlaySupport> {
         let mut stack = self.create(owners)?;
         let directory = self.files(stack.top()).join("directory");
         create_directory(&directory, Some(owners.host_root)).map_err(write_error)?;
@@ -60,16 +65,18 @@ impl Layers {
             volatile: true,
             ..self.overlay(owners, &stack)
         };
-        if let Err(failure) = self.run(owners, Work::Probe(overlay)).await {
-            return Err(Reason::Setup
+        let report = self.run(owners, Work::Probe(overlay)).await.map_err(|failure| {
+            Reason::Setup
                 .because(format!(
                     "overlays do not work in {}, so local sandboxes run no images and their snapshots are copies: {}",
                     self.directory.display(),
                     failure.message
                 ))
-                .hint("set SANDBOXCTL_HOME to a directory on a local disk with ext4, XFS or Btrfs, and not on NFS or on another overlay"));
-        }
-        Ok(())
+                .hint("set SANDBOXCTL_HOME to a directory on a local disk with ext4, XFS or Btrfs, and not on NFS or on another overlay")
+        })?;
+        Ok(OverlaySupport {
+            renames_directories: report.can_intercept_calls,
+        })
     }
 
     pub(crate) fn write_base(&self, owner: Ids) -> io::Result<()> {

@@ -9,11 +9,11 @@ use std::{
     thread,
 };
 
-use sandboxctl_host::{blocking, id::new_id, lock, store::Store};
+use sandboxctl_host::{blocking, id::new_id, keyed_locks::KeyedLocks, lock, store::Store};
 use sandboxd_proto::{Failure, Result, daemon::Ids, layers::FILES};
 use tokio::{runtime::Handle, sync::OnceCell};
 
-use crate::{Owners, Stack, collect::Pins};
+use crate::{OverlaySupport, Owners, Stack, collect::Pins};
 
 /// What a stack of layers belongs to. Each variant has an ID.
 #[derive(Clone, Copy)]
@@ -40,10 +40,11 @@ pub struct Layers {
     pub(crate) program: PathBuf,
     pub(crate) store: Arc<Store>,
     pub(crate) pins: Mutex<Pins>,
+    pub(crate) merge_locks: KeyedLocks,
     pub(crate) runtime: Handle,
     pub(crate) image_owners: OnceCell<Owners>,
     /// Set once an overlay has been mounted: at index 0 a plain one, and at index 1 an ID-mapped one.
-    pub(crate) working_overlays: [OnceCell<()>; 2],
+    pub(crate) working_overlays: [OnceCell<OverlaySupport>; 2],
     to_drop_after_sync: mpsc::Sender<Box<dyn Send>>,
 }
 
@@ -63,6 +64,7 @@ impl Layers {
             program,
             store,
             pins: Mutex::default(),
+            merge_locks: KeyedLocks::default(),
             runtime: Handle::current(),
             image_owners: OnceCell::new(),
             working_overlays: Default::default(),
@@ -121,7 +123,7 @@ impl Layers {
         Ok(Some(Stack::pin(self, &mut pins, ids.to_vec())))
     }
 
-    /// Finds the layer that was unpacked from the archive with this digest.
+    /// Finds the layer that has this digest.
     pub fn find_by_digest(self: &Arc<Self>, digest: &str) -> Result<Option<Stack>> {
         match self.store.layer_by_digest(digest)? {
             Some(id) => self.find(&[id]),
@@ -129,7 +131,7 @@ impl Layers {
         }
     }
 
-    /// Records the digest of the archive that `layer` was unpacked from. The layer must be on disk.
+    /// Records what `layer` was made from: the digest of an archive, or a list of merged layers. It must be on disk.
     ///
     /// Returns the layer to use, which is another if that got the digest first.
     pub fn set_digest(self: &Arc<Self>, layer: Stack, digest: &str) -> Result<Stack> {
@@ -174,13 +176,18 @@ impl Layers {
         self.store.sync()
     }
 
-    /// Does what [`Self::sync`] does in the background, and then drops `value`.
+    /// Does what [`Self::sync`] does, without waiting for it.
+    pub fn sync_in_background(&self) {
+        self.drop_after_sync(());
+    }
+
+    /// Syncs in the background, and then drops `value`.
     pub fn drop_after_sync(&self, value: impl Send + 'static) {
         let _ = self.to_drop_after_sync.send(Box::new(value));
     }
 }
 
-/// One sync serves all the values that were queued before it.
+/// One sync serves all the requests that were queued before it.
 fn sync_and_drop(disk: &File, queue: &mpsc::Receiver<Box<dyn Send>>) {
     while let Ok(first) = queue.recv() {
         let others: Vec<_> = queue.try_iter().collect();

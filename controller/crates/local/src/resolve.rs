@@ -177,7 +177,12 @@ fn choose_user(
     image: &ImageSettings,
     progress: &ProgressReporter,
 ) -> Result<()> {
-    if spec.mount.is_some() {
+    // A snapshot without a user was of a mounted directory, whose copy belongs to root, or of an image that names none.
+    let stays_root = request
+        .snapshot
+        .as_ref()
+        .is_some_and(|original| original.user.is_none());
+    if spec.mount.is_some() || (stays_root && spec.user.is_none()) {
         return Ok(());
     }
     if image.user_mode != UserMode::Emulated {

@@ -65,10 +65,10 @@ pub(crate) async fn share(
     let stack = storage::stack(sandbox, settings)?;
     let owners = storage::owners(layers, settings, &stack).await?;
     let top = stack.len() - 1;
-    let mut shared = layers
-        .make_room(&owners, &stack.part(..top), settings.image_layer_count())
+    let fixed = settings.image_layer_count();
+    let shared = layers
+        .add_snapshot_layer(&owners, &stack.part(..top), stack.part(top..), fixed)
         .await?;
-    shared.push(stack.part(top..));
     // The sandbox lets go of its top layer first, so that no crash leaves it writing to a snapshot.
     let continued = storage::with_new_top(layers, &owners, shared.clone())?;
     layers.set_stack(Holder::Sandbox(&sandbox.id), &continued)?;
@@ -165,11 +165,12 @@ async fn copy_top(
         ..Default::default()
     };
     let below = previous.as_ref().unwrap_or(&lower);
-    let mut saved = layers
-        .make_room(&owners, below, settings.image_layer_count())
+    let copy = layers.copy(&owners, request).await?;
+    let saved = layers
+        .add_snapshot_layer(&owners, below, copy.clone(), settings.image_layer_count())
         .await?;
-    saved.push(layers.copy(&owners, request).await?);
-    *lock(&last_copy.0) = Some(Copied {
+    // A merge keeps no record of what was copied.
+    *lock(&last_copy.0) = (saved.top() == copy.top()).then(|| Copied {
         source: stack.top().into(),
         layers: saved.to_vec(),
     });

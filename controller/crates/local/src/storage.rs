@@ -8,10 +8,11 @@ use std::{
     io,
     os::unix::fs::{PermissionsExt, chown},
     path::Path,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use nix::unistd::Uid;
+use sandboxctl_host::lock;
 use sandboxctl_layers::{Holder, Layers, Owners, Stack};
 use sandboxctl_sandbox::backend::{
     SandboxContext, SnapshotDirectory, blocking_io, state_write_error,
@@ -96,27 +97,15 @@ async fn copy_from(
     Ok(stack)
 }
 
-/// The sandbox's layers. A sandbox from before state format 3 has its files in its own directory, and they are moved into
-/// a layer here. Its daemon may be running, since a mount follows a directory that is renamed.
+/// The sandbox's layers.
 pub(crate) fn stack(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<Stack> {
-    let layers = &sandbox.host.layers;
-    let holder = Holder::Sandbox(&sandbox.id);
-    let mut stack = layers.stack(holder)?;
-    for (name, _) in DIRECTORIES {
-        let old_place = sandbox.directory.join(name);
-        let Ok(metadata) = old_place.symlink_metadata() else {
-            continue;
-        };
-        if stack.is_empty() {
-            stack = layers.create(&Owners::single(settings.host_ids()))?;
-            layers.set_stack(holder, &stack)?;
-        }
-        // After a power cut, no file may be in a layer that the sandbox does not hold.
-        layers.sync_holders()?;
-        let new_place = layers.files(&stack[0]).join(name);
-        move_directory(&old_place, &new_place, metadata.permissions())
-            .map_err(state_write_error)?;
+    if DIRECTORIES
+        .iter()
+        .any(|(name, _)| sandbox.directory.join(name).exists())
+    {
+        migrate_format_2(sandbox, settings)?;
     }
+    let stack = sandbox.host.layers.stack(Holder::Sandbox(&sandbox.id))?;
     if stack.is_empty() {
         return Err(Reason::NotFound
             .because(format!(
@@ -126,6 +115,31 @@ pub(crate) fn stack(sandbox: &SandboxContext, settings: &LocalSettings) -> Resul
             .hint(format!("run `sandboxctl rm {}`", sandbox.name)));
     }
     Ok(stack)
+}
+
+/// Moves the files that state format 2 kept in a sandbox's own directory into a layer. Its daemon may be running, since a
+/// mount follows a directory that is renamed.
+fn migrate_format_2(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<()> {
+    static MIGRATING: Mutex<()> = Mutex::new(());
+    let _migrating = lock(&MIGRATING);
+    let layers = &sandbox.host.layers;
+    let holder = Holder::Sandbox(&sandbox.id);
+    let mut stack = layers.stack(holder)?;
+    if stack.is_empty() {
+        stack = layers.create(&Owners::single(settings.host_ids()))?;
+        layers.set_stack(holder, &stack)?;
+    }
+    // After a power cut, no file may be in a layer that the sandbox does not hold.
+    layers.sync_holders()?;
+    for (name, _) in DIRECTORIES {
+        let old_place = sandbox.directory.join(name);
+        if let Ok(metadata) = old_place.symlink_metadata() {
+            let new_place = layers.files(&stack[0]).join(name);
+            move_directory(&old_place, &new_place, metadata.permissions())
+                .map_err(state_write_error)?;
+        }
+    }
+    Ok(())
 }
 
 /// Only a writable directory can be given another parent.
@@ -158,7 +172,8 @@ pub(crate) async fn can_use_overlay(layers: &Arc<Layers>, settings: &LocalSettin
     let probed = layers
         .require_overlays(&owners, Uid::effective().is_root())
         .await;
-    probed.is_ok()
+    // Without an image, a copy is better than an overlay that programs would notice.
+    probed.is_ok_and(|support| support.renames_directories)
 }
 
 /// Adds an empty layer for a sandbox to write to.

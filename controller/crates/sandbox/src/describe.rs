@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sandboxctl_host::principal::{DEFAULT_TEAM, Principal};
+use sandboxctl_host::principal::{DEFAULT_TEAM, Principal, Role};
 use sandboxd_proto::controller;
 
 use crate::{
@@ -15,7 +15,10 @@ impl Sandbox {
     pub(crate) fn is_visible_to(&self, principal: &Principal) -> bool {
         // A directory of the host is a team's to use only if the operator has named that team.
         let is_for_host_owner = self.spec.machine.mount.is_some() && self.team() == DEFAULT_TEAM;
+        // Whoever can use the sandbox of a build can change the image.
+        let is_for_operator = self.spec.machine.bare;
         self.state().is_listed()
+            && (!is_for_operator || principal.role == Role::Operator)
             && principal.sees(self.team(), &self.id)
             && (!is_for_host_owner || principal.owns_host || principal.sandbox.is_some())
     }

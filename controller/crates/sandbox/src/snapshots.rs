@@ -267,7 +267,7 @@ impl Snapshots {
         if snapshot.is_copy {
             self.host.store.sync()?;
         } else {
-            self.host.layers.drop_after_sync(());
+            self.host.layers.sync_in_background();
         }
         listed.push(snapshot.clone());
         if snapshot.life().deadline().is_some() {

@@ -40,7 +40,11 @@ impl Attributes {
             extended: Vec::new(),
             sparse: Sparse::default(),
         };
-        for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
+        for record in entry.pax_extensions()?.into_iter().flatten() {
+            // The tar reader ends a record at any line break, and would go on with a wrong name or owner.
+            let record = record.map_err(|_| {
+                invalid("its long name or one of its extended attributes has a line break")
+            })?;
             let key = record.key_bytes();
             let value = record.value_bytes();
             if key == b"mtime" {

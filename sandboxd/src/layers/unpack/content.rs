@@ -10,9 +10,8 @@ use std::{
 
 use tar::Entry;
 
-use super::{MAX_HEADER_BYTES, invalid};
+use super::{BLOCK_BYTES, MAX_HEADER_BYTES, invalid};
 
-const BLOCK_BYTES: usize = 512;
 /// The smallest run of zeros that can become a hole.
 const PAGE_BYTES: usize = 4096;
 

@@ -21,7 +21,7 @@ use rustix::{
     fs::{self, AtFlags, CWD, FileType, Mode, OFlags},
     io::Errno,
 };
-use sandboxd_archive::MAX_DEPTH;
+use sandboxd_archive::{MAX_DEPTH, has_disk_space};
 use sandboxd_proto::{Failure, Reason, Result, daemon::UnpackLayer};
 use tar::{Archive, Entry, EntryType};
 
@@ -38,6 +38,7 @@ use crate::jail::Step;
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// What each file and directory counts toward the layer's limit, in addition to its content.
 const ENTRY_BYTES: u64 = 4096;
+const BLOCK_BYTES: usize = 512;
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// `other_users` is the number of users and groups that this namespace has besides root.
@@ -51,20 +52,24 @@ pub(super) fn unpack(request: &UnpackLayer, other_users: u32, input: File) -> Re
         buffer: vec![0; BUFFER_BYTES],
     };
 
-    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let allowance = Cell::new(Some(MAX_HEADER_BYTES));
     let mut input = BufReader::with_capacity(BUFFER_BYTES, input);
-    let mut archive = Archive::new(Metered {
+    let mut archive = Archive::new(ArchiveInput {
         input: &mut input,
-        allowance: &allowance,
+        position: 0,
+        header_allowance: &allowance,
     });
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
-        allowance.set(u64::MAX);
+        allowance.set(None);
         unpacker.add(&mut entry).map_err(|error| {
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             Failure::io(format_args!("unpack {:?}", format!("{path:.200}")), error)
         })?;
-        allowance.set(MAX_HEADER_BYTES);
+        // The content of an entry that was skipped must not count as the next one's headers.
+        let skipped = entry.size().min(unpacker.remaining_bytes);
+        io::copy(&mut entry.take(skipped), &mut io::sink()).map_err(damaged)?;
+        allowance.set(Some(MAX_HEADER_BYTES));
     }
     unpacker.cursor.enter(&[]).step("set the times")?;
     // The layer's digest also covers the padding after the archive's end.
@@ -84,19 +89,30 @@ fn damaged(error: io::Error) -> Failure {
     ))
 }
 
-/// Bounds what the tar reader takes for one entry's headers, all of which it keeps in memory.
-struct Metered<'a, R> {
+/// Bounds what the tar reader takes for one entry's headers, all of which it keeps in memory. It also supplies the padding
+/// after the last entry, which some writers leave out.
+struct ArchiveInput<'a, R> {
     input: R,
-    allowance: &'a Cell<u64>,
+    position: usize,
+    /// `None` while an entry's content is read.
+    header_allowance: &'a Cell<Option<u64>>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for ArchiveInput<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.input.read(buffer)?;
-        let Some(left) = self.allowance.get().checked_sub(length as u64) else {
-            return Err(invalid("an entry's headers are larger than 1 MiB"));
-        };
-        self.allowance.set(left);
+        let mut length = self.input.read(buffer)?;
+        if let Some(allowance) = self.header_allowance.get() {
+            let padding = self.position.next_multiple_of(BLOCK_BYTES) - self.position;
+            let is_in_padding = allowance == MAX_HEADER_BYTES;
+            if length == 0 && is_in_padding {
+                length = padding.min(buffer.len());
+                buffer[..length].fill(0);
+            }
+            let left = allowance.checked_sub(length as u64);
+            let left = left.ok_or_else(|| invalid("an entry's headers are larger than 1 MiB"))?;
+            self.header_allowance.set(Some(left));
+        }
+        self.position += length;
         Ok(length)
     }
 }
@@ -112,6 +128,10 @@ impl Unpacker {
     fn add(&mut self, entry: &mut Entry<'_, impl Read>) -> io::Result<()> {
         let kind = entry.header().entry_type();
         self.charge(ENTRY_BYTES)?;
+        // The controller checks the space for the content, and cannot tell how many directories and inodes that needs.
+        if !has_disk_space(self.cursor.directory(), 0) {
+            return Err(Errno::NOSPC.into());
+        }
         if kind.is_pax_global_extensions() {
             return Ok(());
         }

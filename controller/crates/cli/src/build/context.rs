@@ -15,7 +15,7 @@ use crate::{copy::Archive, project::Project, sandboxes::report_withheld};
 
 pub(super) enum Context {
     Bundled(Vec<bundled_images::BundledFile>),
-    Directory(Project, DockerIgnore),
+    Directory(Project),
 }
 
 impl Context {
@@ -58,15 +58,16 @@ impl Context {
             Some(list) => DockerIgnore::parse(&read_text(list)?)?,
             None => DockerIgnore::default(),
         };
-        let project = Project::open(directory, share, &Home::from_env()?)?;
+        let mut project = Project::open(directory, share, &Home::from_env()?)?;
         let withheld = project.withheld.iter().map(PathBuf::as_path);
         report_withheld(withheld.filter(|path| !ignore.ignores(path)));
-        Ok((text, Self::Directory(project, ignore)))
+        project.docker_ignore = Some(ignore);
+        Ok((text, Self::Directory(project)))
     }
 
     pub(super) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
         match self {
-            Self::Directory(project, ignore) => project.pack_context(archive, ignore),
+            Self::Directory(project) => project.pack(archive),
             Self::Bundled(files) => {
                 for (name, content) in files {
                     archive.executable(name.as_ref(), content)?;

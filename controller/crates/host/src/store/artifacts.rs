@@ -11,7 +11,7 @@ use sandboxd_proto::{Failure, Reason, Result, controller::Artifact};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use super::{Store, has_disk_space};
+use super::Store;
 use crate::{id::new_id, time::now_ms};
 
 const MAX_ARTIFACT_BYTES: u64 = 1 << 30;
@@ -35,7 +35,7 @@ impl Draft {
                 .because(format!("{} is larger than 1 GiB", self.metadata.name))
                 .hint("split it, or compress it"));
         }
-        if !has_disk_space(self.file.as_file(), bytes.len()) {
+        if !sandboxd_archive::has_disk_space(self.file.as_file(), bytes.len()) {
             return Err(Reason::LimitExceeded
                 .because("the controller's disk is full")
                 .hint("the operator must make room"));

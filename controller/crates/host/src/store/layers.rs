@@ -57,7 +57,7 @@ impl Store {
     }
 
     /// Whether the layer is in the stack of a sandbox or a snapshot.
-    pub fn is_layer_run(&self, id: &str) -> Result<bool> {
+    pub fn is_layer_in_use(&self, id: &str) -> Result<bool> {
         self.exists(
             "SELECT 1 FROM stacks WHERE layer = ? AND holder NOT LIKE 'image:%'",
             [id],

@@ -41,9 +41,6 @@ use crate::{lock, time::now_ms};
 /// How long the history of a removed sandbox is kept, and how long an administrative entry is.
 pub const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// Large writes leave this much of the disk free, or a twentieth of a small disk.
-const RESERVED_DISK_BYTES: u64 = 256 << 20;
-
 /// Enough to keep every statement of the store prepared.
 const STATEMENT_CACHE_CAPACITY: usize = 128;
 
@@ -192,18 +189,6 @@ fn initial_revision(database: &Connection) -> rusqlite::Result<i64> {
     let select = "SELECT coalesce(max(revision), 0) FROM calls";
     let stored: i64 = database.query_row(select, [], |row| row.get(0))?;
     Ok(stored.max(now_ms() * 1000))
-}
-
-/// Whether writing `bytes` more to `file` leaves enough of its disk free to keep recording calls. True if the disk's
-/// size is unknown.
-pub fn has_disk_space(file: &fs::File, bytes: usize) -> bool {
-    let Ok(disk) = rustix::fs::fstatvfs(file) else {
-        return true;
-    };
-    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-    let total = disk.f_blocks.saturating_mul(disk.f_frsize);
-    let reserved = RESERVED_DISK_BYTES.min(total / 20);
-    free.saturating_sub(bytes as u64) >= reserved
 }
 
 #[cfg(test)]

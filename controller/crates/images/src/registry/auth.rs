@@ -6,10 +6,7 @@ use reqwest::{
     Method, Url,
     header::{HeaderMap, HeaderValue, WWW_AUTHENTICATE},
 };
-use sandboxctl_host::{
-    docker_login::{self, DockerCredential},
-    net,
-};
+use sandboxctl_host::{docker_login::DockerCredential, net};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::Value;
 
@@ -22,13 +19,13 @@ impl Repository<'_> {
     pub(super) async fn answer_challenge(
         &self,
         headers: &HeaderMap,
+        login: Option<DockerCredential>,
     ) -> Result<Option<HeaderValue>> {
         let mut challenges = Vec::new();
         for header in headers.get_all(WWW_AUTHENTICATE) {
             let header = header.to_str().unwrap_or_default();
             challenges.extend(http_auth::parse_challenges(header).unwrap_or_default());
         }
-        let login = docker_login::find(&self.endpoint.name, self.host_env).await?;
         let bearer = challenges
             .iter()
             .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
@@ -48,7 +45,11 @@ impl Repository<'_> {
     ) -> Result<HeaderValue> {
         let realm = parameter(challenge, "realm").unwrap_or_default();
         let mut url = Url::parse(&realm).map_err(|_| no_token())?;
-        let mut fields = vec![("scope", format!("repository:{}:pull", self.path))];
+        // After a redirect the repository may have another path. A login is never used for a scope that a server chooses.
+        let scope = parameter(challenge, "scope")
+            .filter(|_| login.is_none())
+            .unwrap_or_else(|| format!("repository:{}:pull", self.path));
+        let mut fields = vec![("scope", scope)];
         if let Some(service) = parameter(challenge, "service") {
             fields.push(("service", service));
         }

@@ -46,7 +46,7 @@ impl<'a> Repository<'a> {
             received: 0,
             to_skip: 0,
             hasher: Sha256::new(),
-            retries: Retries::default(),
+            retries: Retries::FOR_LAYER,
             waited: Duration::ZERO,
         };
         let next = |mut download: Download<'a>| async move {
@@ -80,7 +80,7 @@ impl Download<'_> {
             ));
         }
         if self.received / PROGRESS_BYTES > before / PROGRESS_BYTES {
-            self.retries = Retries::default();
+            self.retries = Retries::FOR_LAYER;
             self.waited = Duration::ZERO;
         }
         self.hasher.update(&chunk);

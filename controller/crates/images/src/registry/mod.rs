@@ -14,7 +14,10 @@ use reqwest::{
     Method, Response, StatusCode, Url,
     header::{ACCEPT, AUTHORIZATION, HeaderValue, LOCATION, RANGE},
 };
-use sandboxctl_host::net::{self, Encoding, Guard, Net};
+use sandboxctl_host::{
+    docker_login,
+    net::{self, Encoding, Guard, Net},
+};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::Value;
 use tokio::sync::Mutex;
@@ -23,7 +26,7 @@ pub(crate) use self::endpoint::Endpoint;
 use self::retry::{Retries, with_deadline};
 use crate::{
     ImageName,
-    manifest::{Digest, MAX_DOCUMENT_BYTES, OCI_INDEX, OCI_MANIFEST, invalid},
+    manifest::{Digest, MAX_DOCUMENT_BYTES, OCI_INDEX, OCI_MANIFEST, document_too_large},
     name::Version,
 };
 
@@ -85,14 +88,12 @@ impl<'a> Repository<'a> {
     }
 
     async fn read(&self, resource: &str) -> Result<Vec<u8>> {
-        let mut retries = Retries::default();
+        let mut retries = Retries::FOR_DOCUMENT;
         loop {
             let response = self.get(resource, 0, &mut retries).await?;
             match with_deadline(net::body(response, MAX_DOCUMENT_BYTES + 1)).await {
                 Ok(content) if content.len() > MAX_DOCUMENT_BYTES => {
-                    return Err(invalid(
-                        "a manifest or a configuration is larger than 4 MiB",
-                    ));
+                    return Err(document_too_large());
                 }
                 Ok(content) => return Ok(content),
                 Err(failure) => retries.wait(failure, None).await?,
@@ -119,15 +120,21 @@ impl<'a> Repository<'a> {
     async fn get_authorized(&self, url: &Url, offset: u64) -> Result<Response> {
         let sent = self.authorization.lock().await.clone();
         let response = self.follow(url, offset, sent.as_ref()).await?;
-        // A challenge from the target of a redirect must not get the registry's login.
-        if response.status() != StatusCode::UNAUTHORIZED || response.url().origin() != url.origin()
-        {
+        if response.status() != StatusCode::UNAUTHORIZED {
             return Ok(response);
+        }
+        // The target of a redirect may be another registry. It must not get this one's login.
+        if response.url().origin() != url.origin() {
+            return match self.answer_challenge(response.headers(), None).await? {
+                Some(token) => self.follow(response.url(), offset, Some(&token)).await,
+                None => Ok(response),
+            };
         }
         let renewed = {
             let mut current = self.authorization.lock().await;
             if *current == sent {
-                *current = self.answer_challenge(response.headers()).await?;
+                let login = docker_login::find(&self.endpoint.name, self.host_env).await?;
+                *current = self.answer_challenge(response.headers(), login).await?;
             }
             current.clone()
         };

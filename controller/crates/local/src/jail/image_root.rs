@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, Permissions},
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, chown},
     path::Path,
 };
 
@@ -18,7 +18,7 @@ use sandboxd_proto::{
 
 use super::{
     Parts, hosts_file,
-    nodes::{bind_read_only, node},
+    nodes::{bind_read_only, bind_writable, node},
 };
 use crate::settings::ImageSettings;
 
@@ -87,17 +87,18 @@ pub(super) fn nodes(parts: &Parts<'_>, image: &ImageSettings) -> Result<Vec<Node
             nodes.push(node(directory, Kind::Writable(true)));
         }
     }
-    let etc_files = [
-        ("hosts", hosts_file(&sandbox.id)),
-        ("hostname", format!("{}\n", sandbox.id)),
-    ];
-    for (name, content) in etc_files {
-        write_readable(&run_dir.join(name), &content).map_err(state_write_error)?;
-        nodes.push(bind_read_only(
-            run_dir.join(name),
-            Path::new("/etc").join(name),
-        ));
+    let hostname = run_dir.join("hostname");
+    write_readable(&hostname, &format!("{}\n", sandbox.id)).map_err(state_write_error)?;
+    nodes.push(bind_read_only(hostname, "/etc/hostname"));
+    // As on Docker, root may add names. They must outlast the restart that a snapshot can cause.
+    let hosts = run_dir.join("hosts");
+    if !hosts.exists() {
+        let root = parts.owners.host_root;
+        write_readable(&hosts, &hosts_file(&sandbox.id))
+            .and_then(|()| chown(&hosts, Some(root.uid), Some(root.gid)))
+            .map_err(state_write_error)?;
     }
+    nodes.push(bind_writable(hosts, "/etc/hosts"));
     if emulates_root(parts, image) {
         write_readable(&run_dir.join("apt.conf"), APT_AS_ROOT).map_err(state_write_error)?;
     }

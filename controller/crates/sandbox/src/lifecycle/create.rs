@@ -216,7 +216,7 @@ impl Sandboxes {
             // Starting the removal interrupts the build. Wait for it to end before rolling back.
             build.await
         };
-        self.build_or_roll_back(principal, &sandbox, "create", build_or_abandon)
+        self.build_or_discard(principal, &sandbox, "create", build_or_abandon)
             .await
             .map_err(|error| merged.locate_start_error(error))?;
         Ok(CreateOutcome {
@@ -321,7 +321,7 @@ impl Sandboxes {
     /// Runs `build` for a reserved sandbox, and records it as `command`. If anything fails, nothing is left of the sandbox.
     ///
     /// This is the only rollback: a backend's `create` need not clean up, because its `remove` runs next.
-    pub(super) async fn build_or_roll_back(
+    pub(super) async fn build_or_discard(
         &self,
         principal: &Principal,
         sandbox: &Sandbox,

@@ -78,7 +78,7 @@ impl Sandboxes {
             fork.record_repositories(Some(snapshot)).await?;
             Ok(())
         };
-        self.build_or_roll_back(principal, &fork, "fork", build)
+        self.build_or_discard(principal, &fork, "fork", build)
             .await
             .map_err(|error| error.failure)?;
         Ok(fork)

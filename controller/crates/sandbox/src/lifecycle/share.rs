@@ -17,6 +17,7 @@ impl Drop for Snapshotting<'_> {
 }
 
 impl Sandbox {
+    /// The caller must hold an [`InUse`](super::InUse) of its own, which is the use that this marks.
     pub(crate) fn begin_snapshot(&self) -> Snapshotting<'_> {
         self.usage.send_modify(|usage| usage.snapshots += 1);
         Snapshotting(self)

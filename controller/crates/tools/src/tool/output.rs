@@ -3,10 +3,7 @@
 
 use std::{fs::File, io::Write, path::PathBuf, sync::Arc};
 
-use sandboxctl_host::{
-    secrets::{Redactor, StreamRedactor},
-    store::has_disk_space,
-};
+use sandboxctl_host::secrets::{Redactor, StreamRedactor};
 
 /// How many bytes of text a model gets.
 pub const MAX_SHOWN: usize = 30_000;
@@ -178,7 +175,7 @@ impl Output {
         let Some(file) = &mut self.file else {
             return false;
         };
-        if !has_disk_space(file, text.len()) {
+        if !sandboxd_archive::has_disk_space(&*file, text.len()) {
             return false;
         }
         if file.write_all(text.as_bytes()).is_err() {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use sandboxctl_host::{id::new_id, lock};
-use sandboxctl_sandbox::Sandbox;
+use sandboxctl_sandbox::{InUse, Sandbox};
 use sandboxctl_tools::tool::{AgentCoordinator, AgentReport, SubagentRequest};
 use sandboxd_proto::{Reason, Result, controller::AgentEnd};
 use tokio::sync::Mutex as AsyncMutex;
@@ -212,7 +212,7 @@ impl CallToolbox {
         let team = team.clone();
         let controller = self.controller().clone();
         let principal = self.origin().principal.clone();
-        let original = self.origin().sandbox.clone();
+        let original = InUse::new(self.origin().sandbox.clone());
         run_to_completion(async move {
             team.fork(&controller.sandboxes, &principal, &original)
                 .await

@@ -8,12 +8,15 @@ use sandboxctl_config::{self as config, BackendName, Profile, SandboxSettings};
 use sandboxctl_host::principal::Principal;
 use sandboxctl_images::Image;
 use sandboxctl_layers::{Holder, Stack};
-use sandboxctl_sandbox::{CommandEvent, InUse, Sandbox, describe_exit, parse_hosts};
+use sandboxctl_sandbox::{
+    CommandEvent, Endpoint, InUse, Refusal, Sandbox, describe_exit, parse_hosts,
+};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{BuildOptions, BuildResponse, CreateRequest, build_response::Event},
     daemon::{Exit, StartRequest},
 };
+use serde_json::json;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
 
@@ -155,6 +158,13 @@ impl SandboxRunner {
             Reason::ToolFailed.because(format!("the command failed: {}", describe_exit(&exit)));
         Err(
             match sandbox.gateway.refused_since(start).into_iter().next() {
+                Some(Refusal {
+                    reason: Reason::Denied,
+                    endpoint: Some(Endpoint { host, port }),
+                    ..
+                }) => failure.hint(format!(
+                    "it was not allowed to connect; add --allow-host {host}:{port}"
+                )),
                 Some(refusal) => failure.hint(refusal.message),
                 None if self.profile.network.is_none() && self.allow_hosts.is_empty() => {
                     failure.hint("if it needs the network, add --allow-host HOST")
@@ -194,6 +204,10 @@ impl Runner for SandboxRunner {
         let task = self.tasks.spawn(running.in_current_span());
         task.await
             .map_err(|error| Reason::Internal.because(error.to_string()))?
+    }
+
+    fn network_rules(&self) -> String {
+        json!([self.profile.network, self.allow_hosts]).to_string()
     }
 
     async fn log(&self, line: String) -> Result<()> {
