@@ -86,7 +86,7 @@ fn config(rig: &Rig) -> Value {
 }
 
 fn layer_count(rig: &Rig) -> usize {
-    let entries = fs::read_dir(rig.home().join("layers")).unwrap();
+    let entries = fs::read_dir(rig.home().join("state/layers")).unwrap();
     entries
         .flatten()
         .filter(|entry| entry.path().is_dir())

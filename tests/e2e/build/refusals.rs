@@ -40,7 +40,7 @@ fn what_is_wrong_or_unsupported_is_refused_by_name_before_any_step() {
         ("FETCH a", "line 3"),
         ("RUN cat <<EOF", "no closing EOF"),
         ("ENV A=\"open", "quote is not closed"),
-        ("ENV A=${B:?give it}", "B is not set. give it"),
+        (r#"ENV A="${B:?give it}""#, "B is not set. give it"),
         ("EXPOSE http", "is not a port"),
         (&doubling, "more than 64 MiB"),
         (&nested, "nested too deeply"),

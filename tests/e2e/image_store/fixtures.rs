@@ -55,8 +55,14 @@ impl Tar {
     }
 
     /// Adds a record for the next entry.
-    pub(crate) fn pax(mut self, key: &str, value: &[u8]) -> Self {
-        self.0.append_pax_extensions([(key, value)]).unwrap();
+    pub(crate) fn pax(self, key: &str, value: &[u8]) -> Self {
+        self.pax_records(&[(key, value)])
+    }
+
+    pub(crate) fn pax_records(mut self, records: &[(&str, &[u8])]) -> Self {
+        self.0
+            .append_pax_extensions(records.iter().copied())
+            .unwrap();
         self
     }
 

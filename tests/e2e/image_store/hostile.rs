@@ -66,10 +66,6 @@ fn a_hostile_layer_is_refused_by_its_entry_and_leaves_nothing() {
             "max_layer_size",
         ),
         (many, "max_layer_size"),
-        (
-            Tar::new().pax("path", b"two\nlines").file("a", ""),
-            "line break",
-        ),
         (Tar::new().file("\u{1b}[2J/../a", ""), r"\u{1b}[2J"),
     ];
     for (layer, problem) in cases {

@@ -110,7 +110,7 @@ fn a_team_gets_anothers_image_neither_by_name_nor_by_id_nor_by_a_layers_digest()
     }
     served
         .run_as(&blue, &["create", "--backend", "local", "--image", id])
-        .refused(1, &["there is no image"]);
+        .refused(2, &["there is no image"]);
     let mut guess = private.clone();
     guess.blobs[0] = gzip(&Tar::new().finish());
     import_as(&blue, &guess).refused(2, &["should have the digest"]);

@@ -1,17 +1,16 @@
 //! Pulls from a real registry on loopback.
 
 use std::{
-    fs::{self, File},
+    fs,
     io::{self, Read, Write},
     net::{SocketAddr, TcpStream},
-    process::{Child, Command},
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering},
     },
 };
 
-use sandboxd_tests::{Authority, Ran, Rig, eventually, loopback};
+use sandboxd_tests::{Authority, Ran, Registry, Rig, loopback};
 use serde_json::{Value, json};
 
 use super::{
@@ -24,87 +23,46 @@ use super::{
 /// The bcrypt hash of `open sesame`.
 const PASSWORDS: &str = "ann:$2b$04$hqB/RaYm7x0ZK1tTKPKmV.1Zo2pVw4dZ3nFx3gI/GD9guHHsBIn6S\n";
 
-struct Registry {
-    address: SocketAddr,
-    process: Child,
+/// Returns the image's full name.
+fn push(registry: &Registry, rig: &Rig, image: &TestImage, name: &str, options: &[&str]) -> String {
+    fs::write(rig.root.join("pushed.tar"), image.archive("it")).unwrap();
+    let name = format!("{}/{name}", registry.address);
+    let target = format!("docker://{name}");
+    let copy = [
+        "copy",
+        "--dest-tls-verify=false",
+        "oci-archive:pushed.tar",
+        &target,
+    ];
+    tool(rig, "skopeo", &[&copy, options].concat());
+    name
 }
 
-impl Registry {
-    /// `settings` are the registry's own variables.
-    fn start(rig: &Rig, settings: &[(&str, &str)]) -> Self {
-        let config = "version: 0.1\nstorage: {filesystem: {rootdirectory: registry}}\nhttp: {addr: '127.0.0.1:0'}\n";
-        fs::write(rig.root.join("registry.yml"), config).unwrap();
-        let log_path = rig.root.join("registry.log");
-        let log = File::create(&log_path).unwrap();
-        let process = Command::new("docker-registry")
-            .args(["serve", "registry.yml"])
-            .envs(settings.iter().copied())
-            .current_dir(&rig.root)
-            .stdout(log.try_clone().unwrap())
-            .stderr(log)
-            .spawn()
-            .unwrap();
-        let mut address = None;
-        eventually("the registry listens", || {
-            let log = fs::read_to_string(&log_path).unwrap();
-            let rest = log.split_once("listening on ").map(|(_, rest)| rest);
-            address = rest.and_then(|rest| rest.split(['"', ',']).next()?.parse().ok());
-            address.is_some()
-        });
-        Self {
-            address: address.unwrap(),
-            process,
+/// Starts a proxy that shows each request to `decide`, and then passes on as many bytes of the response as that returns.
+/// For zero, the proxy answers 503.
+fn proxy_for(
+    registry: &Registry,
+    decide: impl Fn(&loopback::Request) -> u64 + Send + Sync + 'static,
+) -> SocketAddr {
+    let address = registry.address;
+    loopback::listen(move |mut client| {
+        let request = loopback::read_request(&mut client).unwrap();
+        let limit = decide(&request);
+        if limit == 0 {
+            return client
+                .write_all(b"HTTP/1.1 503 -\r\nContent-Length: 0\r\n\r\n")
+                .unwrap();
         }
-    }
-
-    /// Returns the image's full name.
-    fn push(&self, rig: &Rig, image: &TestImage, name: &str, options: &[&str]) -> String {
-        fs::write(rig.root.join("pushed.tar"), image.archive("it")).unwrap();
-        let name = format!("{}/{name}", self.address);
-        let target = format!("docker://{name}");
-        let copy = [
-            "copy",
-            "--dest-tls-verify=false",
-            "oci-archive:pushed.tar",
-            &target,
-        ];
-        tool(rig, "skopeo", &[&copy, options].concat());
-        name
-    }
-
-    /// Starts a proxy that shows each request to `decide`, and then passes on as many bytes of the response as that returns.
-    /// For zero, the proxy answers 503.
-    fn behind(
-        &self,
-        decide: impl Fn(&loopback::Request) -> u64 + Send + Sync + 'static,
-    ) -> SocketAddr {
-        let address = self.address;
-        loopback::listen(move |mut client| {
-            let request = loopback::read_request(&mut client).unwrap();
-            let limit = decide(&request);
-            if limit == 0 {
-                return client
-                    .write_all(b"HTTP/1.1 503 -\r\nContent-Length: 0\r\n\r\n")
-                    .unwrap();
-            }
-            let mut server = TcpStream::connect(address).unwrap();
-            let headers = request.headers.replace('\n', "\r\n");
-            write!(
-                server,
-                "GET {} HTTP/1.1\r\n{headers}\r\nConnection: close\r\n\r\n",
-                request.path
-            )
-            .unwrap();
-            let _ = io::copy(&mut server.take(limit), &mut client);
-        })
-    }
-}
-
-impl Drop for Registry {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
+        let mut server = TcpStream::connect(address).unwrap();
+        let headers = request.headers.replace('\n', "\r\n");
+        write!(
+            server,
+            "GET {} HTTP/1.1\r\n{headers}\r\nConnection: close\r\n\r\n",
+            request.path
+        )
+        .unwrap();
+        let _ = io::copy(&mut server.take(limit), &mut client);
+    })
 }
 
 #[test]
@@ -126,7 +84,13 @@ fn oci_tools_a_registry_with_tls_and_a_password_takes_dockers_login() {
     ];
     let registry = Registry::start(&rig, &settings);
     let options = ["--dest-creds=ann:open sesame", "--format=v2s2"];
-    let name = registry.push(&rig, &TestImage::with_files(&["a"]), "acme/app:1", &options);
+    let name = push(
+        &registry,
+        &rig,
+        &TestImage::with_files(&["a"]),
+        "acme/app:1",
+        &options,
+    );
 
     rig.run(&["image", "pull", &name])
         .refused(1, &["images.ca_file"]);
@@ -153,7 +117,13 @@ fn oci_tools_an_index_gives_this_machines_image_with_zstd_layers() {
     for architecture in ["s390x", ARCHITECTURE] {
         let image = TestImage::with_files(&[architecture]);
         let options = ["--dest-compress-format=zstd"];
-        let name = registry.push(&rig, &image, &format!("app:{architecture}"), &options);
+        let name = push(
+            &registry,
+            &rig,
+            &image,
+            &format!("app:{architecture}"),
+            &options,
+        );
         let manifest = tool(
             &rig,
             "skopeo",
@@ -215,11 +185,11 @@ fn oci_tools_pulls_at_once_download_each_layer_once() {
     let base = Tar::new().file("base", noise(2 << 20)).finish();
     let images =
         ["a", "b"].map(|name| TestImage::new([base.clone(), Tar::new().file(name, "").finish()]));
-    registry.push(&rig, &images[0], "app:0", &[]);
-    registry.push(&rig, &images[1], "app:1", &[]);
+    push(&registry, &rig, &images[0], "app:0", &[]);
+    push(&registry, &rig, &images[1], "app:1", &[]);
     let paths = Arc::new(Mutex::new(Vec::new()));
     let seen = paths.clone();
-    let proxy = registry.behind(move |request| {
+    let proxy = proxy_for(&registry, move |request| {
         seen.lock().unwrap().push(request.path.clone());
         u64::MAX
     });
@@ -250,7 +220,8 @@ fn oci_tools_a_download_resumes_each_time_that_it_breaks() {
     let rig = Rig::default();
     let registry = Registry::start(&rig, &[]);
     let content = noise(2 << 20);
-    registry.push(
+    push(
+        &registry,
         &rig,
         &TestImage::new([Tar::new().file("noise", &content).finish()]),
         "app:1",
@@ -258,9 +229,11 @@ fn oci_tools_a_download_resumes_each_time_that_it_breaks() {
     );
     // No response is long enough for the layer, and every fourth request fails.
     let requests = AtomicUsize::new(0);
-    let proxy = registry.behind(move |_| match requests.fetch_add(1, Ordering::SeqCst) % 4 {
-        1 => 0,
-        _ => 300_000,
+    let proxy = proxy_for(&registry, move |_| {
+        match requests.fetch_add(1, Ordering::SeqCst) % 4 {
+            1 => 0,
+            _ => 300_000,
+        }
     });
     rig.run(&["image", "pull", &format!("{proxy}/app:1")]).ok();
     assert!(fs::read(stored(&rig, "noise")).unwrap() == content);
@@ -271,7 +244,7 @@ fn oci_tools_a_download_resumes_each_time_that_it_breaks() {
 fn docker_oci_tools_a_create_pulls_once_and_then_needs_no_registry() {
     let rig = Rig::default();
     let registry = Registry::start(&rig, &[]);
-    let name = registry.push(&rig, &TestImage::on_busybox([]), "app:1", &[]);
+    let name = push(&registry, &rig, &TestImage::on_busybox([]), "app:1", &[]);
     let first = super::run_in(&rig, &name, "echo ran");
     assert!(first.stderr.contains("Pulling"), "{first:?}");
     assert_eq!(first.ok(), "ran\n");

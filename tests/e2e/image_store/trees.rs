@@ -69,7 +69,13 @@ fn varied_image() -> TestImage {
         .file("data/timed", "12")
         .pax("uid", b"3000000")
         .file("data/far", "13")
-        .file(&long, "14");
+        .file(&long, "14")
+        .pax_records(&[
+            ("SCHILY.xattr.user.lines", b"\n\n"),
+            ("path", b"data/after-lines"),
+            ("uid", b"3000001"),
+        ])
+        .file("data/short", "19");
     let repeated = Tar::new()
         .directory("data")
         .file("data/replaced", "again")

@@ -2,17 +2,21 @@
 
 use std::{
     ffi::OsStr,
-    io::{self, Read},
-    os::fd::{AsFd, OwnedFd},
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::PathBuf,
 };
 
 use rustix::{
     fs::{self, AtFlags, Mode, Timespec, Timestamps, XattrFlags},
     process::{Gid, Uid},
 };
-use tar::Entry;
+use tar::Header;
 
-use super::{content::Sparse, invalid};
+use super::{content::Sparse, headers::Record, invalid, parse_number};
 use crate::layers::files::{PAX_XATTR_PREFIX, is_portable_attribute};
 
 pub(super) struct Attributes {
@@ -22,12 +26,18 @@ pub(super) struct Attributes {
     modified: Timespec,
     extended: Vec<(Vec<u8>, Vec<u8>)>,
     pub sparse: Sparse,
+    /// These two take the place of the header's own fields.
+    pub path: Option<PathBuf>,
+    pub link_target: Option<PathBuf>,
 }
 
 impl Attributes {
     /// With no `other_users`, everything belongs to root.
-    pub(super) fn read(entry: &mut Entry<'_, impl Read>, other_users: u32) -> io::Result<Self> {
-        let header = entry.header();
+    pub(super) fn read(
+        header: &Header,
+        records: Vec<Record>,
+        other_users: u32,
+    ) -> io::Result<Self> {
         // Some writers leave these fields blank.
         let mut attributes = Self {
             uid: Uid::from_raw(mapped_id(header.uid().unwrap_or(0), other_users)?),
@@ -39,22 +49,25 @@ impl Attributes {
             },
             extended: Vec::new(),
             sparse: Sparse::default(),
+            path: None,
+            link_target: None,
         };
-        for record in entry.pax_extensions()?.into_iter().flatten() {
-            // The tar reader ends a record at any line break, and would go on with a wrong name or owner.
-            let record = record.map_err(|_| {
-                invalid("its long name or one of its extended attributes has a line break")
-            })?;
-            let key = record.key_bytes();
-            let value = record.value_bytes();
-            if key == b"mtime" {
-                attributes.modified = parse_time(value).unwrap_or(attributes.modified);
-            } else if let Some(field) = key.strip_prefix(b"GNU.sparse.") {
+        let parse_id = |value| mapped_id(parse_number(value)?, other_users);
+        for (key, value) in &records {
+            match &key[..] {
+                b"path" => attributes.path = Some(OsStr::from_bytes(value).into()),
+                b"linkpath" => attributes.link_target = Some(OsStr::from_bytes(value).into()),
+                b"uid" => attributes.uid = Uid::from_raw(parse_id(value)?),
+                b"gid" => attributes.gid = Gid::from_raw(parse_id(value)?),
+                b"mtime" => attributes.modified = parse_time(value).unwrap_or(attributes.modified),
+                _ => {}
+            }
+            if let Some(field) = key.strip_prefix(b"GNU.sparse.") {
                 attributes.sparse.set(field, value)?;
             } else if let Some(name) = key.strip_prefix(PAX_XATTR_PREFIX.as_bytes())
                 && is_portable_attribute(name)
             {
-                attributes.extended.push((name.into(), value.into()));
+                attributes.extended.push((name.into(), value.clone()));
             }
         }
         Ok(attributes)

@@ -10,7 +10,7 @@ use std::{
 
 use tar::Entry;
 
-use super::{BLOCK_BYTES, MAX_HEADER_BYTES, invalid};
+use super::{BLOCK_BYTES, MAX_HEADER_BYTES, invalid, parse_number};
 
 /// The smallest run of zeros that can become a hole.
 const PAGE_BYTES: usize = 4096;
@@ -121,12 +121,6 @@ fn read_inline_map(input: &mut impl Read) -> io::Result<Vec<u64>> {
             }
         }
     }
-}
-
-fn parse_number(text: &[u8]) -> io::Result<u64> {
-    String::from_utf8_lossy(text)
-        .parse()
-        .map_err(|_| damaged_map())
 }
 
 fn damaged_map() -> io::Error {

@@ -6,9 +6,9 @@
 mod attributes;
 mod content;
 mod cursor;
+mod headers;
 
 use std::{
-    cell::Cell,
     env,
     ffi::OsStr,
     fs::File,
@@ -25,7 +25,12 @@ use sandboxd_archive::{MAX_DEPTH, has_disk_space};
 use sandboxd_proto::{Failure, Reason, Result, daemon::UnpackLayer};
 use tar::{Archive, Entry, EntryType};
 
-use self::{attributes::Attributes, content::Content, cursor::Cursor};
+use self::{
+    attributes::Attributes,
+    content::Content,
+    cursor::Cursor,
+    headers::{HeaderRecorder, Record},
+};
 use super::{
     files::{
         OPAQUE_MARKER, WHITEOUT_PREFIX, add_whiteout, is_whiteout, make_opaque, open_directory,
@@ -52,24 +57,24 @@ pub(super) fn unpack(request: &UnpackLayer, other_users: u32, input: File) -> Re
         buffer: vec![0; BUFFER_BYTES],
     };
 
-    let allowance = Cell::new(Some(MAX_HEADER_BYTES));
+    let headers = HeaderRecorder::new();
     let mut input = BufReader::with_capacity(BUFFER_BYTES, input);
-    let mut archive = Archive::new(ArchiveInput {
-        input: &mut input,
-        position: 0,
-        header_allowance: &allowance,
-    });
-    for entry in archive.entries().map_err(damaged)? {
+    for entry in Archive::new(headers.watch(&mut input))
+        .entries()
+        .map_err(damaged)?
+    {
         let mut entry = entry.map_err(damaged)?;
-        allowance.set(None);
-        unpacker.add(&mut entry).map_err(|error| {
+        let added = headers
+            .begin_content()
+            .and_then(|records| unpacker.add(&mut entry, records));
+        added.map_err(|error| {
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             Failure::io(format_args!("unpack {:?}", format!("{path:.200}")), error)
         })?;
         // The content of an entry that was skipped must not count as the next one's headers.
-        let skipped = entry.size().min(unpacker.remaining_bytes);
-        io::copy(&mut entry.take(skipped), &mut io::sink()).map_err(damaged)?;
-        allowance.set(Some(MAX_HEADER_BYTES));
+        let unread = io::copy(&mut entry.take(unpacker.remaining_bytes), &mut io::sink());
+        unpacker.remaining_bytes -= unread.map_err(damaged)?;
+        headers.end_content();
     }
     unpacker.cursor.enter(&[]).step("set the times")?;
     // The layer's digest also covers the padding after the archive's end.
@@ -82,39 +87,16 @@ fn invalid(problem: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem.into())
 }
 
+fn parse_number(text: &[u8]) -> io::Result<u64> {
+    let number = String::from_utf8_lossy(text).parse();
+    number.map_err(|_| invalid("a number in its headers is damaged"))
+}
+
 fn damaged(error: io::Error) -> Failure {
     Reason::InvalidInput.because(format!(
         "it is not a valid tar archive: {:.200}",
         error.to_string()
     ))
-}
-
-/// Bounds what the tar reader takes for one entry's headers, all of which it keeps in memory. It also supplies the padding
-/// after the last entry, which some writers leave out.
-struct ArchiveInput<'a, R> {
-    input: R,
-    position: usize,
-    /// `None` while an entry's content is read.
-    header_allowance: &'a Cell<Option<u64>>,
-}
-
-impl<R: Read> Read for ArchiveInput<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut length = self.input.read(buffer)?;
-        if let Some(allowance) = self.header_allowance.get() {
-            let padding = self.position.next_multiple_of(BLOCK_BYTES) - self.position;
-            let is_in_padding = allowance == MAX_HEADER_BYTES;
-            if length == 0 && is_in_padding {
-                length = padding.min(buffer.len());
-                buffer[..length].fill(0);
-            }
-            let left = allowance.checked_sub(length as u64);
-            let left = left.ok_or_else(|| invalid("an entry's headers are larger than 1 MiB"))?;
-            self.header_allowance.set(Some(left));
-        }
-        self.position += length;
-        Ok(length)
-    }
 }
 
 struct Unpacker {
@@ -125,7 +107,7 @@ struct Unpacker {
 }
 
 impl Unpacker {
-    fn add(&mut self, entry: &mut Entry<'_, impl Read>) -> io::Result<()> {
+    fn add(&mut self, entry: &mut Entry<'_, impl Read>, records: Vec<Record>) -> io::Result<()> {
         let kind = entry.header().entry_type();
         self.charge(ENTRY_BYTES)?;
         // The controller checks the space for the content, and cannot tell how many directories and inodes that needs.
@@ -135,8 +117,8 @@ impl Unpacker {
         if kind.is_pax_global_extensions() {
             return Ok(());
         }
-        let attributes = Attributes::read(entry, self.other_users)?;
-        let path = match &attributes.sparse.name {
+        let attributes = Attributes::read(entry.header(), records, self.other_users)?;
+        let path = match attributes.sparse.name.as_ref().or(attributes.path.as_ref()) {
             Some(name) => name.clone(),
             None => entry.path()?.into_owned(),
         };
@@ -176,10 +158,14 @@ impl Unpacker {
                 self.add_file(name, entry, &attributes)
             }
             EntryType::Symlink => {
-                fs::symlinkat(link_target(entry)?, self.cursor.directory(), *name)?;
+                fs::symlinkat(
+                    link_target(entry, &attributes)?,
+                    self.cursor.directory(),
+                    *name,
+                )?;
                 attributes.apply_at(self.cursor.directory(), name)
             }
-            EntryType::Link => match self.add_hard_link(name, &link_target(entry)?) {
+            EntryType::Link => match self.add_hard_link(name, &link_target(entry, &attributes)?) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound && is_in_dev => Ok(()),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Err(invalid(
                     "it is a hard link to a file that is not in its layer",
@@ -287,7 +273,10 @@ fn split(path: &Path) -> io::Result<Vec<&OsStr>> {
     Ok(names)
 }
 
-fn link_target(entry: &Entry<'_, impl Read>) -> io::Result<PathBuf> {
+fn link_target(entry: &Entry<'_, impl Read>, attributes: &Attributes) -> io::Result<PathBuf> {
+    if let Some(target) = &attributes.link_target {
+        return Ok(target.clone());
+    }
     match entry.link_name()? {
         Some(target) => Ok(target.into_owned()),
         None => Err(invalid("it is a link to nothing")),

@@ -16,6 +16,7 @@ mod lsp;
 mod mount;
 mod network;
 mod peers;
+mod pull;
 mod ranking;
 mod search;
 mod snapshots;
@@ -31,9 +32,11 @@ use sandboxd_tests::Api;
 use serde_json::json;
 
 fn main() {
-    // It runs in the cluster's namespaces, where no other part can.
-    if env::args().nth(1).is_some_and(|word| word == "kubernetes") {
-        return kubernetes::measure();
+    // These two run in other network namespaces than the rest.
+    match env::args().nth(1).as_deref() {
+        Some("kubernetes") => return kubernetes::measure(),
+        Some("pull") => return pull::measure(),
+        _ => {}
     }
     let groups: [(&str, fn()); 12] = [
         ("peers", peers::measure),
