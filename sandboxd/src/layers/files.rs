@@ -100,7 +100,7 @@ pub(super) fn extended_attributes(
     file: impl AsFd,
     is_wanted: fn(&[u8]) -> bool,
 ) -> Result<Vec<Attribute>, Errno> {
-    let mut names = match fs::flistxattr(&file, &mut [0_u8; 0]) {
+    let mut names = match fs::flistxattr_query(&file) {
         Ok(0) | Err(Errno::NOTSUP) => return Ok(Vec::new()),
         length => vec![0_u8; length?],
     };
@@ -108,7 +108,7 @@ pub(super) fn extended_attributes(
     let mut attributes = Vec::new();
     for name in names[..length].split(|byte| *byte == 0) {
         if is_wanted(name) {
-            let mut value = vec![0_u8; fs::fgetxattr(&file, name, &mut [0_u8; 0])?];
+            let mut value = vec![0_u8; fs::fgetxattr_query(&file, name)?];
             let length = fs::fgetxattr(&file, name, &mut value[..])?;
             value.truncate(length);
             attributes.push((name.into(), value));

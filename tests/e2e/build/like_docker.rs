@@ -1,4 +1,7 @@
 //! Each Dockerfile here is also built by the engine, and must give the same files and configuration.
+//!
+//! They avoid what the test engine's classic builder does unlike BuildKit: it leaves the parents that `COPY --chown` creates
+//! to root, and on fuse-overlayfs it keeps the content of a directory that one `RUN` deletes and creates again.
 
 use std::{
     fs,
@@ -128,6 +131,7 @@ COPY src /deep/er/src
 COPY src/ /over
 COPY alias /followed
 COPY a.txt /through
+RUN mkdir /owned
 COPY --chown=app:staff src /owned/src
 COPY --chown=77 b.txt /owned/number
 WORKDIR /work
@@ -165,6 +169,7 @@ RUN env | grep -v ^HOSTNAME= | sort | md5sum >/env && echo "$A $LOCAL ${UNSET-un
 RUN ["/bin/sh", "-c", "echo $0 >/exec-form", "$A"]
 SHELL ["/bin/env", "VIA=shell", "/bin/sh", "-c"]
 RUN echo $VIA $((1 << 4)) >/shell
+RUN mkdir /data /local
 VOLUME ["/data", "/$LOCAL"]
 CMD echo $A
 ENTRYPOINT ["/bin/env"]
@@ -181,7 +186,7 @@ RUN mkdir -p /out/dir /gone/inner /app && chown app /app && cd /out && echo one 
     && chown 9:9 dir && chmod 4755 file && chmod 1777 dir && mkfifo pipe
 CMD ["inherited"]
 FROM first AS second
-RUN rm -r /gone /bin/vi && mkdir /gone && mv /out /moved
+RUN rm -r /gone /bin/vi && mv /out /moved
 USER app
 WORKDIR /app
 RUN id >id && echo $HOME $PWD >>id && umask >>id

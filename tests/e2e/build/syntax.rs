@@ -88,7 +88,7 @@ FROM unused
 fn docker_as_root_new_directories_get_the_user_and_copies_keep_links() {
     let instructions = "RUN mkdir -p /tree/bin /real && echo x >/tree/bin/one && ln /tree/bin/one /tree/bin/two && ln -s /real /merged\n\
         FROM first\nRUN mkdir /root && ln -s /real /root/bin\nCOPY --link --from=first /tree /root\n\
-        COPY missing* /nothing/\nUSER 12:34\nWORKDIR /merged/new\n";
+        COPY missing* /nothing/\nCOPY --chown=7:8 Other /made/too/\nRUN rm -r /tree && mkdir /tree\nUSER 12:34\nWORKDIR /merged/new\n";
     let rig = with_busybox(Rig::default());
     let context = rig.directory(&[("Other", format!("{} AS first\n{instructions}", FROM.trim()))]);
     build_log(
@@ -96,8 +96,9 @@ fn docker_as_root_new_directories_get_the_user_and_copies_keep_links() {
         &context,
         &["--file", context.join("Other").to_str().unwrap()],
     );
-    let script = "readlink /root/bin; stat -c %h /real/two; stat -c %u:%g /real /real/new";
-    assert_eq!(sh(&rig, script), "/real\n2\n0:0\n12:34\n");
+    let script =
+        "readlink /root/bin; stat -c %h /real/two; stat -c %u:%g /real /real/new /made; ls /tree";
+    assert_eq!(sh(&rig, script), "/real\n2\n0:0\n12:34\n7:8\n");
 }
 
 #[test]

@@ -11,6 +11,7 @@ on_local_layers!(
     a_write_through_a_mapping_is_in_the_next_snapshot,
     a_snapshot_loses_neither_unread_output_nor_shared_memory,
     a_child_that_has_ended_leaves_the_sandbox_idle,
+    extended_attributes_outlast_a_rename_and_a_copy,
 );
 
 const LARGE_KIB: u64 = 20_000;
@@ -170,4 +171,21 @@ fn a_child_that_has_ended_leaves_the_sandbox_idle(target: Target) {
     });
     snapshot(&sandbox);
     assert!(used_kib(&sandbox.rig) < LARGE_KIB + 1000);
+}
+
+fn extended_attributes_outlast_a_rename_and_a_copy(target: Target) {
+    let sandbox = target.sandbox();
+    let python = |code: &str| format!("python3 -c 'import os; {code}'");
+    sandbox.sh("mkdir old; touch old/file");
+    sandbox.sh(&python(
+        r#"os.setxattr("old", "user.a", b"1"); os.setxattr("old/file", "user.b", b"")"#,
+    ));
+    snapshot(&sandbox);
+    sandbox.sh(&python(r#"os.rename("old", "new")"#));
+    sandbox.data("bash", json!({"command": "sleep 600", "background": true}));
+    let read = python(r#"print(os.getxattr("new", "user.a"), os.listxattr("new/file"))"#);
+    assert_eq!(
+        in_snapshot(&sandbox, &snapshot(&sandbox), &read),
+        "b'1' ['user.b']\n"
+    );
 }

@@ -28,5 +28,5 @@ fn count_entries(rig: &Rig, directory: &str) -> usize {
 }
 
 fn wait_until_no_layer_is_left(rig: &Rig) {
-    eventually("no layer is left", || count_entries(rig, "layers") == 0);
+    eventually("no layer is left", || rig.layers().is_empty());
 }
