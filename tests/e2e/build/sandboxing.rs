@@ -20,10 +20,14 @@ fn docker_run_reaches_only_the_hosts_that_are_allowed() {
     let online = context(&rig, &format!("RUN {get}"));
     build(&rig, &online, &[]).refused(1, &["line 2", "exit code 1", "--allow-host"]);
 
-    rig.configure(&format!("[profile.net.network]\nhosts = {{ 'files.example.com' = '127.0.0.1' }}\nallow_private = ['files.example.com:{port}']"));
+    let hosts = "[profile.net.network]\nhosts = { 'files.example.com' = '127.0.0.1' }";
+    rig.configure(hosts);
     let other = ["--profile", "net", "--allow-host", "other.example.com"];
     build(&rig, &online, &other)
         .refused(1, &[&format!("add --allow-host files.example.com:{port}")]);
+    rig.configure(&format!(
+        "{hosts}\nallow_private = ['files.example.com:{port}']"
+    ));
     let allowed = [
         "--profile",
         "net",
