@@ -72,7 +72,7 @@ fn every_configuration_loads() {
             if table.contains_key("mcp_servers") {
                 continue;
             }
-            let own = if table.contains_key("profile") {
+            let own = if table.contains_key("profile") || table.contains_key("images") {
                 ""
             } else {
                 "[profile.default]\ntools = ['*']"
@@ -214,7 +214,7 @@ fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
     assert_eq!(
         run(&format!(
             "id=$(sandboxctl create)\n{}",
-            blocks("docs/guides/sandboxes.md", "sh")[3]
+            blocks("docs/guides/snapshots.md", "sh")[0]
         ))
         .lines()
         .count(),

@@ -12,6 +12,7 @@ use std::{
     sync::{Condvar, Mutex, PoisonError},
 };
 
+use nix::unistd::{Uid, setfsuid};
 use rustix::{
     fs::{Access, AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags},
     io::Errno,
@@ -283,7 +284,9 @@ impl Draft {
 /// `access` is preferred because a mount's guard does not intercept it. But it goes by the real user, and a root daemon may
 /// make its file calls as another.
 fn require_writable(path: &Path) -> Result<(), Errno> {
-    if rustix::process::getuid().is_root() {
+    // An invalid ID changes nothing, and so only returns the current one.
+    let file_user = setfsuid(Uid::from_raw(u32::MAX));
+    if file_user != Uid::current() {
         match open_for_writing(path) {
             // A running program cannot be written to, but can be replaced.
             Ok(_) | Err(Errno::TXTBSY) => Ok(()),

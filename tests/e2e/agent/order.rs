@@ -29,7 +29,9 @@ fn each_call_sees_what_the_calls_before_it_changed(target: Target) {
         calls.push(json!(["read", {"path": "count"}]));
     }
     let model = model_that_calls(calls.into());
-    let sandbox = target.sandbox_in(rig(&model, ""), &["--mode", "allow_all"]);
+    let rig = target.rig();
+    rig.configure(&format!("[profile.default]\n{}", model.as_model()));
+    let sandbox = target.sandbox_in(rig, &["--mode", "allow_all"]);
     sandbox.rig.run(&["agent", &sandbox.id, "Go"]).ok();
 
     let chat = model.chats().pop().unwrap();

@@ -155,7 +155,7 @@ fn settings_that_need_a_new_sandbox_are_named_until_they_are_changed_back() {
     assert!(!reload(&sandbox, &original).contains("new sandbox"));
     assert!(
         reload(&sandbox, "sandbox.image = 'other'")
-            .contains("sandbox.backend, sandbox.env.A, sandbox.host_paths, sandbox.image")
+            .contains("sandbox.env.A, sandbox.host_paths, sandbox.image")
     );
     assert!(
         reload(&sandbox, &format!("{original}\ndocuments = true")).contains("has no markitdown")

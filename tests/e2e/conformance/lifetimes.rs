@@ -254,10 +254,15 @@ fn a_paused_sandbox_stands_still_until_it_is_resumed(target: Target) {
 fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target) {
     let rig = target.rig();
     let options = target.options();
-    let image = options
-        .get(1)
-        .map(|image| format!("image = '{image}', read_only_root = {},", options.len() > 2))
-        .unwrap_or_default();
+    let image = match &options[..] {
+        [] => String::new(),
+        [_, backend, _, image] => format!("backend = '{backend}', image = '{image}',"),
+        _ => format!(
+            "image = '{}', read_only_root = {},",
+            options[1],
+            options.len() > 2
+        ),
+    };
     let configure = |edition: &str, size| {
         rig.configure(&format!(
             "profile.default.sandbox = {{ {image} pool = {size}, env.EDITION = '{edition}' }}"
@@ -290,11 +295,16 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
     };
     configure("first", 1);
     take(&[], "true");
+    // Another team would have to pull a `local` image for itself.
+    let team = match target {
+        Target::LocalImage(_) => "default",
+        _ => "red",
+    };
     for _ in 0..2 {
         let ready = warm(1);
         assert_eq!(names(&rig, &[]), [""; 0]);
         let (id, said) = take(
-            &["--team", "red", "--allow-host", "example.com"],
+            &["--team", team, "--allow-host", "example.com"],
             "ls /tmp; touch /tmp/used; echo ${http_proxy%:*}",
         );
         assert_eq!((vec![id], said.as_str()), (ready, "http://127.0.0.1\n"));

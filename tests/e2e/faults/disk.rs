@@ -225,7 +225,7 @@ fn as_root_an_image_that_does_not_fit_is_refused_and_its_room_comes_back() {
     for index in 0..1000 {
         many = many.file(&index.to_string(), "");
     }
-    import(&rig, &TestImage::new([many.finish()]), "many:1").refused(1, &["No space left"]);
+    import(&rig, &TestImage::new([many.finish()]), "many:1").refused(1, &["is full"]);
     assert_store_empties(&rig);
     import(&rig, &zeros(16), "small:1").ok();
     drop(rig);

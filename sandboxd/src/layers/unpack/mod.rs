@@ -112,7 +112,8 @@ impl Unpacker {
         self.charge(ENTRY_BYTES)?;
         // The controller checks the space for the content, and cannot tell how many directories and inodes that needs.
         if !has_disk_space(self.cursor.directory(), 0) {
-            return Err(Errno::NOSPC.into());
+            let problem = "the disk of the controller's state is full";
+            return Err(io::Error::new(io::ErrorKind::StorageFull, problem));
         }
         if kind.is_pax_global_extensions() {
             return Ok(());

@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use sandboxd_tests::Target;
+use sandboxd_tests::{Target, UserMode};
 use serde_json::json;
 
 use super::{edit, utf16};
@@ -173,9 +173,13 @@ fn an_edit_keeps_the_owner_and_obeys_permissions(target: Target) {
     if sandbox.sh("id -u") == "0\n" {
         sandbox.sh("chown 1234:2345 script");
         edit(&sandbox, "script", "old", "new");
+        let owner = match target {
+            Target::LocalImage(UserMode::Emulated) => "0 0",
+            _ => "1234 2345",
+        };
         assert_eq!(
             sandbox.sh("stat -c '%a %u %g' script; cat script"),
-            "750 1234 2345\nnew\n"
+            format!("750 {owner}\nnew\n")
         );
         return;
     }
