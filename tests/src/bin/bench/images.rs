@@ -101,6 +101,8 @@ fn beside_podman() {
         let mut command = rig.program("podman");
         command
             .env("XDG_RUNTIME_DIR", rig.root.join("user"))
+            // Some versions default to a driver that copies the image for each container.
+            .arg("--storage-driver=overlay")
             .args(arguments);
         command
     };

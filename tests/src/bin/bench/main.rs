@@ -83,8 +83,10 @@ fn succeed(api: &Api, sandbox: &str, command: &str) {
 }
 
 fn size(path: &Path) -> u64 {
-    fs::read_dir(path).map_or_else(
-        |_| path.symlink_metadata().unwrap().len(),
-        |entries| entries.map(|entry| size(&entry.unwrap().path())).sum(),
-    )
+    let metadata = path.symlink_metadata().unwrap();
+    if !metadata.is_dir() {
+        return metadata.len();
+    }
+    let entries = fs::read_dir(path).unwrap();
+    entries.map(|entry| size(&entry.unwrap().path())).sum()
 }
