@@ -122,6 +122,18 @@ fn setuid_rules(mode_index: u8, flags_index: Option<u8>) -> Result<Vec<SeccompRu
     Ok(rules)
 }
 
+/// Refuses to set a resource limit of any process by its ID. This protects the daemon where no broker can.
+pub(crate) fn forbid_limiting_others() -> Result<()> {
+    let is_given = |argument, length| SeccompCondition::new(argument, length, SeccompCmpOp::Ne, 0);
+    let rule = || {
+        let has_process = is_given(0, SeccompCmpArgLen::Dword)?;
+        let has_new_limit = is_given(2, SeccompCmpArgLen::Qword)?;
+        SeccompRule::new(vec![has_process, has_new_limit])
+    };
+    let rules = [(libc::SYS_prlimit64, vec![rule().map_err(install_error)?])];
+    install(rules.into(), &[])
+}
+
 fn has_bits(argument: u8, bits: u64) -> Result<SeccompCondition, BackendError> {
     SeccompCondition::new(
         argument,

@@ -2213,16 +2213,33 @@ pub struct MarkRequest {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct MarkResponse {}
 /// A request to mark every repository in the workspace.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct MarkAllRequest {
     /// For a copy of another sandbox, the baseline settings of that sandbox's patches. The marks are set to the same
     /// baseline.
     #[prost(message, optional, tag = "1")]
     pub original: ::core::option::Option<Patch>,
+    /// The response of an earlier sandbox that started with the same files. It saves searching and reading them again.
+    #[prost(message, optional, tag = "2")]
+    pub earlier: ::core::option::Option<MarkAllResponse>,
 }
 /// Confirms that the repositories were marked.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct MarkAllResponse {}
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct MarkAllResponse {
+    /// The repositories that were found. Empty if the request has an `original`.
+    #[prost(message, repeated, tag = "1")]
+    pub repositories: ::prost::alloc::vec::Vec<MarkedRepository>,
+}
+/// A repository, and what its work tree contained.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct MarkedRepository {
+    /// The absolute path of its top directory.
+    #[prost(bytes = "bytes", tag = "1")]
+    pub top: ::prost::bytes::Bytes,
+    /// The ID of the marked tree, in hexadecimal. Empty if it could not be marked.
+    #[prost(string, tag = "2")]
+    pub tree: ::prost::alloc::string::String,
+}
 /// Generated client implementations.
 pub mod repo_service_client {
     #![allow(

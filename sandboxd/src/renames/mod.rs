@@ -13,7 +13,7 @@ use std::{
     os::fd::OwnedFd,
     panic,
     sync::{
-        Arc, Mutex, TryLockError,
+        Arc,
         atomic::{AtomicUsize, Ordering},
         mpsc,
     },
@@ -40,7 +40,7 @@ use crate::{
         request::{PathAt, RENAME_CALLS, Request},
         resolve::{Entry, Resolver},
     },
-    lock,
+    seccomp,
 };
 
 /// What the broker needs to read any caller's paths, and to move any user's files.
@@ -52,8 +52,8 @@ pub(crate) const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// Held while the broker moves a directory.
-static MOVING: Mutex<()> = Mutex::new(());
+/// The number of calls that are moving a directory, or waiting behind one. A freeze does not stop these.
+static UNANSWERED: AtomicUsize = AtomicUsize::new(0);
 
 /// Call this before any other thread starts. Every later thread and process inherits the filter, and none of the broker's
 /// capabilities. `has_other_users` says whether a caller can have other IDs than the daemon.
@@ -66,17 +66,17 @@ pub(crate) fn start(has_other_users: bool) -> Result<()> {
             let broker = Broker {
                 listener,
                 has_other_users,
-                queued: AtomicUsize::new(0),
             };
             Arc::new(broker).serve();
         }
     };
     thread::Builder::new().spawn(run).map_err(error)?;
     drop_broker_capabilities().map_err(error)?;
-    // An image must still run where this is impossible. Such renames then fail with `EXDEV`, as they do on Docker.
-    if let Ok(listener) = Listener::install(filter()) {
-        let _ = sender.send(listener);
-    }
+    let Ok(listener) = Listener::install(filter()) else {
+        // An image must still run. Such renames then fail with `EXDEV`, as they do on Docker.
+        return seccomp::forbid_limiting_others();
+    };
+    let _ = sender.send(listener);
     Ok(())
 }
 
@@ -87,7 +87,7 @@ pub(crate) fn is_possible() -> bool {
 
 /// Returns once no directory is half moved.
 pub(crate) async fn wait_until_settled() {
-    while matches!(MOVING.try_lock(), Err(TryLockError::WouldBlock)) {
+    while UNANSWERED.load(Ordering::Acquire) > 0 {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
@@ -118,8 +118,6 @@ fn filter() -> Vec<sock_filter> {
 struct Broker {
     listener: Listener,
     has_other_users: bool,
-    /// The number of calls that the moving thread has yet to answer.
-    queued: AtomicUsize,
 }
 
 impl Broker {
@@ -136,17 +134,14 @@ impl Broker {
             if limits::answer(&self.listener, &call) {
                 continue;
             }
-            if self.queued.load(Ordering::Acquire) == 0 && decode_directory_rename(&call).is_none()
-            {
+            if UNANSWERED.load(Ordering::Acquire) == 0 && decode_directory_rename(&call).is_none() {
                 self.listener.proceed(call.id);
                 continue;
             }
             queue = queue.or_else(|| self.clone().start_moving_thread().ok());
+            UNANSWERED.fetch_add(1, Ordering::AcqRel);
             match &queue {
-                Some(queue) => {
-                    self.queued.fetch_add(1, Ordering::AcqRel);
-                    let _ = queue.send(call);
-                }
+                Some(queue) => _ = queue.send(call),
                 // The sandbox is at its limit of processes.
                 None => self.answer(&call),
             }
@@ -158,7 +153,6 @@ impl Broker {
         thread::Builder::new().spawn(move || {
             for call in calls {
                 self.answer(&call);
-                self.queued.fetch_sub(1, Ordering::AcqRel);
             }
         })?;
         Ok(queue)
@@ -170,6 +164,7 @@ impl Broker {
             Some(result) => self.listener.answer(call.id, result.map(|()| 0)),
             None => self.listener.proceed(call.id),
         }
+        UNANSWERED.fetch_sub(1, Ordering::AcqRel);
     }
 }
 
@@ -191,7 +186,6 @@ fn rename_directory(call: &seccomp_notif, has_other_users: bool) -> Option<Resul
     let caller = Caller {
         thread_id: call.pid,
     };
-    let _moving = lock(&MOVING);
     let impersonation = Impersonation::begin(&caller.credentials()?, has_other_users).ok()?;
     let source = Resolver::new(caller).entry(&from).ok()?;
     let destination = Resolver::new(caller).entry(&to).ok()?;

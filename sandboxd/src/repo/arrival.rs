@@ -4,14 +4,18 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    ffi::OsStr,
     fs::{self, File},
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
 use git2::{Index, Oid, Repository};
 use rustix::fs::{MemfdFlags, memfd_create};
-use sandboxd_proto::daemon::Patch;
+use sandboxd_proto::daemon::{MarkAllRequest, MarkAllResponse, MarkedRepository, Patch};
 
 use super::{base, configure, mark, open, worktree};
 use crate::setup::DaemonContext;
@@ -20,17 +24,36 @@ use crate::setup::DaemonContext;
 const MAX_DIRS: usize = 5000;
 
 /// Marks the repositories in the workspace and the working directory.
-pub(super) fn mark_all(context: &DaemonContext, original: Option<&Patch>) {
+pub(super) fn mark_all(context: &DaemonContext, request: MarkAllRequest) -> MarkAllResponse {
+    if let Some(original) = &request.original {
+        for repository in find_all(context).iter().filter_map(|top| open(top).ok()) {
+            let _ = mark_as_in_original(&repository, original, context);
+        }
+        return MarkAllResponse::default();
+    }
+    let mut repositories = match request.earlier {
+        Some(earlier) => earlier.repositories,
+        None => Vec::from_iter(find_all(context).into_iter().map(|top| MarkedRepository {
+            top: top.into_os_string().into_vec().into(),
+            tree: String::new(),
+        })),
+    };
+    for marked in &mut repositories {
+        if let Ok(repository) = open(OsStr::from_bytes(&marked.top).as_ref())
+            && let Ok(tree) = mark::set_to_work_tree(&repository, marked.tree.parse().ok(), context)
+        {
+            marked.tree = tree.to_string();
+        }
+    }
+    MarkAllResponse { repositories }
+}
+
+fn find_all(context: &DaemonContext) -> Vec<PathBuf> {
     let mut tops = repositories_in(&context.workspace);
     if !context.workdir.starts_with(&context.workspace) {
         tops.extend(repositories_in(&context.workdir));
     }
-    for repository in tops.iter().filter_map(|top| open(top).ok()) {
-        let _ = match original {
-            Some(original) => mark_as_in_original(&repository, original, context),
-            None => mark::set_to_work_tree(&repository, context),
-        };
-    }
+    tops
 }
 
 /// The work that was done before the copy stays in the patch. Where the original's start is not known, no mark is set.
@@ -117,7 +140,7 @@ impl<'a> Upload<'a> {
                     Ok(())
                 }
                 Some(earlier_mark) => self.advance_mark(&repository, &top, earlier_mark),
-                None => mark::set_to_work_tree(&repository, self.context),
+                None => mark::set_to_work_tree(&repository, None, self.context).map(drop),
             };
         }
         Ok(committed)

@@ -57,11 +57,21 @@ fn host_name() -> String {
         .into_owned()
 }
 
-/// Marks the work tree as it is now, with any uncommitted changes.
+/// Marks the work tree as it is now, with any uncommitted changes, and returns the marked tree.
+///
+/// `known` is that tree, if the caller knows it. The files are then read only if the repository lacks its objects.
 pub(super) fn set_to_work_tree(
     repository: &Repository,
+    known: Option<Oid>,
     context: &DaemonContext,
-) -> Result<(), git2::Error> {
+) -> Result<Oid, git2::Error> {
+    let mark_in = |store: &Repository| {
+        let tree = match known {
+            Some(tree) if repository.find_tree(tree).is_ok() => tree,
+            _ => worktree::snapshot(repository, None)?.tree,
+        };
+        set(store, tree).map(|()| tree)
+    };
     if let Some(top) = repository.workdir() {
         note_arrival_at(top, context);
     }
@@ -72,10 +82,9 @@ pub(super) fn set_to_work_tree(
         if let Ok(mut earlier) = repository.find_reference(&ref_name(repository)) {
             earlier.delete()?;
         }
-        return set(repository, worktree::snapshot(repository, None)?.tree);
+        return mark_in(repository);
     }
-    let store = redirect_writes(repository, &side_store)?;
-    set(&store, worktree::snapshot(repository, None)?.tree)
+    mark_in(&redirect_writes(repository, &side_store)?)
 }
 
 /// Returns the marked tree, and makes its objects readable through `repository`.

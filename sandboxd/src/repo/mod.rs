@@ -111,7 +111,7 @@ impl RepoService for Repos {
             if repository.commondir().join("lfs").exists() {
                 lfs::install_filter(&repository).map_err(git_error)?;
             }
-            mark::set_to_work_tree(&repository, &context).map_err(git_error)
+            mark::set_to_work_tree(&repository, None, &context).map_err(git_error)
         };
         blocking::run(mark_copy).await?;
         Ok(Response::new(MarkResponse {}))
@@ -122,10 +122,7 @@ impl RepoService for Repos {
         request: Request<MarkAllRequest>,
     ) -> Result<Response<MarkAllResponse>, Status> {
         let context = self.configured_context().clone();
-        let mark_all = move || {
-            arrival::mark_all(&context, request.get_ref().original.as_ref());
-            Ok(MarkAllResponse {})
-        };
+        let mark_all = move || Ok(arrival::mark_all(&context, request.into_inner()));
         Ok(Response::new(blocking::run(mark_all).await?))
     }
 }

@@ -3,7 +3,7 @@
 use std::{fs, process::Stdio};
 
 use sandboxd_tests::{
-    Rig, Served, eventually,
+    Authority, Rig, Served, eventually,
     host::processes_with,
     loopback::{self, Response},
 };
@@ -155,7 +155,7 @@ fn docker_an_image_gets_only_the_selected_parts_of_git_and_no_identity() {
     };
     git(
         "git config --global user.name Builder; git config --global user.email b@example.com
-        git init -q; git add .; git commit -qm first; git worktree add -q ../linked",
+        git init -q; git add .; git commit -qm first; git worktree add -q ../linked; git worktree add -q inner",
     );
     build_log(&rig, &context, &[]);
     assert_eq!(sh(&rig, "grep -c -i builder /src/.git/config; true"), "0\n");
@@ -163,7 +163,10 @@ fn docker_an_image_gets_only_the_selected_parts_of_git_and_no_identity() {
     for rules in [".git/*\n!.git/HEAD", ".git\n!.git/HEAD"] {
         fs::write(context.join(".dockerignore"), rules).unwrap();
         build_log(&rig, &context, &[]);
-        assert_eq!(sh(&rig, "ls -A /src/.git"), "HEAD\n");
+        assert_eq!(
+            sh(&rig, "test -f /src/inner/.git && ls -A /src/.git"),
+            "HEAD\n"
+        );
     }
     build_log(&rig, &context.with_file_name("linked"), &[]);
     assert!(sh(&rig, "cat /src/.git").starts_with("gitdir: "));
@@ -191,4 +194,19 @@ fn docker_a_running_build_is_hidden_from_orchestrators_and_outlasts_a_prune() {
         rig.run(&["exec", listed()[0]["id"].as_str().unwrap(), "touch", "/go"]);
         assert_eq!(seen_by_orchestrator, json!([]));
     });
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_the_certificates_of_a_ca_file_serve_a_run_and_stay_out_of_the_image() {
+    let rig = with_busybox(Rig::default());
+    let file = Authority::default().file(&rig);
+    rig.configure(&format!("profile.default.network.ca_file = {file:?}"));
+    let context = context(
+        &rig,
+        "RUN mkdir /tmp\nRUN grep -q CERTIFICATE $SSL_CERT_FILE\n",
+    );
+    build_log(&rig, &context, &["--allow-host", "example.com"]);
+    rig.configure("");
+    assert_eq!(sh(&rig, "ls -A /tmp"), "");
 }

@@ -9,6 +9,7 @@ in_each_user_mode!(
     the_images_settings_hold_and_its_files_stay_as_they_are,
     a_read_only_root_leaves_three_directories_writable,
     a_pool_serves_an_image,
+    every_sandbox_of_an_image_with_repositories_shows_only_its_own_changes,
     a_fork_has_a_copy_of_a_mounted_directory_without_its_credentials,
 );
 
@@ -175,4 +176,31 @@ fn docker_as_root_a_snapshot_of_a_mounted_directory_stays_writable_whatever_the_
     rig.run(&["snapshot", "create", id.trim(), "--name", "saved"])
         .ok();
     rig.run(&["run", "--from", "saved", "rm", "file"]).ok();
+}
+
+/// The first sandbox of an image reads its repositories, and later ones take over what it found.
+fn every_sandbox_of_an_image_with_repositories_shows_only_its_own_changes(target: Target) {
+    let rig = target.rig();
+    let commit = "echo old >file && git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm first";
+    let dockerfile = format!(
+        "FROM {}\nRUN mkdir clean dirty && cd clean && {commit} && cd ../dirty && {commit} && echo more >>file && echo >untracked",
+        image("debian")
+    );
+    let context = rig.directory(&[("Dockerfile", dockerfile)]);
+    rig.run(&["image", "build", "--tag", "task", context.to_str().unwrap()])
+        .ok();
+    for word in ["first", "second"] {
+        let id = rig
+            .run(&["create", "--backend", "local", "--image", "task"])
+            .ok();
+        let id = id.trim();
+        let script = format!("echo {word} | tee -a clean/file >>dirty/file");
+        rig.run(&["exec", id, "sh", "-c", &script]).ok();
+        for repository in ["clean", "dirty"] {
+            let patch = rig.run(&["diff", id, "--path", repository]).ok();
+            let changes = patch.lines().filter(|line| line.starts_with(['+', '-']));
+            let expected = ["--- a/file", "+++ b/file", &format!("+{word}")];
+            assert_eq!(Vec::from_iter(changes), expected);
+        }
+    }
 }

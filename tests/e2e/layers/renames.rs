@@ -1,6 +1,6 @@
 //! Directories can be renamed after a snapshot has put them in a lower layer.
 
-use sandboxd_tests::{Sandbox, Target, UserMode};
+use sandboxd_tests::{Ran, Rig, Sandbox, Target, UserMode, image};
 
 on_local_layers!(
     a_directory_is_renamed_with_all_that_is_in_it,
@@ -119,5 +119,48 @@ fn hard_links_stay_joined_in_a_renamed_directory(target: Target) {
     assert_eq!(
         sandbox.sh("echo two >>new/a; cat new/sub/b; stat -c '%h %F' new/a new/d; ls -A"),
         "one\ntwo\n2 regular file\n2 symbolic link\nnew\n"
+    );
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn rustup_make_and_cargo_have_nothing_to_redo_after_a_fork() {
+    let rig = Rig::with_rustup();
+    rig.configure("profile.default.sandbox.toolchains = ['rust']");
+    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
+    sandbox.sh("cargo init -q --name app; cargo build -q; printf 'copy: src/main.rs\\n\\tcp $< $@' >Makefile; make");
+
+    let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
+
+    for id in [&sandbox.id, fork.trim()] {
+        let script = "make --question && cargo build --verbose 2>&1";
+        let printed = sandbox.rig.run(&["exec", id, "sh", "-c", script]).ok();
+        assert!(printed.trim_start().starts_with("Fresh app"), "{printed}");
+    }
+}
+
+/// Starts the controller below a process that already receives seccomp notifications, as some container runtimes do.
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_saved_as_root_sandboxes_work_and_stay_safe_where_renames_cannot_be_intercepted() {
+    let with_listener = "import ctypes, platform, struct, subprocess, sys
+allow = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7fff0000))
+program = struct.pack('HP', 1, ctypes.addressof(allow))
+assert ctypes.CDLL(None).syscall({'x86_64': 317, 'aarch64': 277}[platform.machine()], 1, 8, program) >= 0
+sys.exit(subprocess.call(sys.argv[1:]))";
+    let script = r#"plain=$("$0" create)
+        "$0" exec $plain mkdir old
+        "$0" snapshot create $plain >/dev/null
+        "$0" exec $plain python3 -c 'import os; os.rename("old", "new"); print("renamed")'
+        "$0" run --backend local --image "$1" -- sh -c 'prlimit --pid 1 --cpu=0:0 || echo refused'"#;
+    let rig = Target::LocalImage(UserMode::Reserved).rig();
+    let mut command = rig.program("python3");
+    command
+        .args(["-c", with_listener, "sh", "-ec", script])
+        .arg(&rig.binary)
+        .arg(image("debian"));
+    assert_eq!(
+        Ran::from(command.output().unwrap()).ok(),
+        "renamed\nrefused\n"
     );
 }

@@ -154,10 +154,16 @@ print(started)";
 fn root_adds_host_names_that_outlast_a_snapshot(target: Target) {
     let sandbox = target.sandbox();
     sandbox.sh("touch /changed; echo 127.0.0.7 db.example.com >>/etc/hosts");
-    sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
+    let snapshot = sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
     assert!(
         sandbox
             .sh("getent hosts db.example.com")
             .starts_with("127.0.0.7")
     );
+    sandbox.sh("echo >/etc/hosts");
+    sandbox
+        .rig
+        .run(&["rollback", &sandbox.id, snapshot.trim()])
+        .ok();
+    assert!(sandbox.sh("cat /etc/hosts").contains("localhost"));
 }

@@ -68,9 +68,11 @@ pub(crate) fn pack(
     packer.add_repository(&git_dir, &common_dir, safe_settings)
 }
 
-/// Whether the repository of the working tree `tree` is stored inside `root`.
-pub(crate) fn is_inside(tree: &Path, root: &Path) -> bool {
-    find_git_dir(tree, root).is_some_and(|git_dir| git_dir.starts_with(root))
+/// Where the submodule `tree` keeps its history, relative to `root`. `None` if that is outside, or for a linked worktree.
+pub(crate) fn submodule_objects(tree: &Path, root: &Path) -> Option<PathBuf> {
+    let objects = find_git_dir(tree, root)?.join("objects");
+    let relative = objects.strip_prefix(root).ok()?;
+    objects.is_dir().then(|| relative.to_owned())
 }
 
 /// Packs a git directory that is not the `.git` of a working tree.

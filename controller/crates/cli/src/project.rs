@@ -125,9 +125,12 @@ impl Project {
                 let path = entry.path();
                 let relative = path.strip_prefix(&self.root).unwrap_or(&path);
                 let is_dir = entry.file_type()?.is_dir();
-                // The history of a linked worktree may be outside the context, and must not get into an image.
-                let is_git = entry.file_name() == ".git"
-                    && (is_dir || git_dir::is_inside(&directory, &self.root));
+                // A `.git` file must not bring history that is outside the context, or ignored, into an image.
+                let has_history_in_context = || {
+                    git_dir::submodule_objects(&directory, &self.root)
+                        .is_some_and(|objects| !ignore.ignores(&objects))
+                };
+                let is_git = entry.file_name() == ".git" && (is_dir || has_history_in_context());
                 let is_bare = is_dir && !is_git && repository::is_git_dir(&path);
                 if self.controller_files.contains(&path) {
                     continue;

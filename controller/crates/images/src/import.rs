@@ -238,7 +238,7 @@ fn read_extent(file: &File, extent: Extent) -> Result<Vec<u8>> {
     Ok(content)
 }
 
-/// Entries with a platform and the same name, or none, are one image. Keeps this machine's entry of each such image.
+/// Entries with a platform and the same name, or none, are one image. Keeps only this machine's entries of those.
 fn select_platforms(entries: Vec<Descriptor>, architecture: &str) -> Result<Vec<Descriptor>> {
     let mut selected = Vec::new();
     let mut platforms: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -251,10 +251,17 @@ fn select_platforms(entries: Vec<Descriptor>, architecture: &str) -> Result<Vec<
             None => selected.push(entry),
         }
     }
+    let mut refusal = None;
     for entries in platforms.values() {
-        selected.push(choose_platform(entries, architecture)?);
+        match choose_platform(entries, architecture) {
+            Ok(entry) => selected.push(entry),
+            Err(failure) => refusal = Some(failure),
+        }
     }
-    Ok(selected)
+    match refusal {
+        Some(failure) if selected.is_empty() => Err(failure),
+        _ => Ok(selected),
+    }
 }
 
 /// The name of an index's entry. An annotation that has only a tag, such as `latest`, is no name.

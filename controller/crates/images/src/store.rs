@@ -173,7 +173,7 @@ impl Images {
         // Any other failure may depend on the caller, who has logins of its own.
         if let Some((failed_at, failure)) = &*last_failure
             && *failed_at >= asked_at
-            && failure.reason.retryable()
+            && matches!(failure.reason, Reason::Unavailable | Reason::TimedOut)
         {
             return Err(failure.clone());
         }

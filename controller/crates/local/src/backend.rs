@@ -142,6 +142,11 @@ impl Backend for LocalBackend {
         machine::protect_mount(sandbox, &self.settings, plan).await
     }
 
+    fn image_files_id(&self) -> Option<&str> {
+        let image = self.settings.image.as_ref()?;
+        self.settings.shares.is_empty().then_some(&image.id)
+    }
+
     async fn can_share_files(&self, sandbox: &SandboxContext) -> bool {
         snapshot::can_share(sandbox, &self.settings).await
     }

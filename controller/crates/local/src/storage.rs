@@ -20,7 +20,7 @@ use sandboxctl_sandbox::backend::{
 use sandboxd_archive::copy_tree;
 use sandboxd_proto::{Reason, Result, daemon::Ids};
 
-use crate::settings::LocalSettings;
+use crate::{jail, settings::LocalSettings};
 
 /// The name and the mode of each writable directory of a sandbox without an image.
 pub(crate) const DIRECTORIES: [(&str, u32); 3] =
@@ -71,6 +71,8 @@ pub(crate) async fn restore(
     } else {
         with_new_top(layers, &owners(layers, settings, &saved).await?, saved)?
     };
+    // A rollback also undoes the changes to this file, which is in no layer.
+    let _ = fs::remove_file(jail::hosts_path(sandbox));
     layers.set_stack(Holder::Sandbox(&sandbox.id), &stack)
 }
 

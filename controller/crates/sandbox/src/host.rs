@@ -7,7 +7,7 @@ use sandboxctl_images::{ImageHost, Images};
 use sandboxctl_layers::Layers;
 use sandboxd_proto::{Failure, Result};
 
-use crate::{Backends, ToolValidator, binary::Binary};
+use crate::{Backends, ToolValidator, binary::Binary, lifecycle::ImageMarks};
 
 /// The controller's side of every sandbox. A backend sees only the public part.
 pub struct Host {
@@ -24,6 +24,7 @@ pub struct Host {
     pub(crate) store: Arc<Store>,
     /// A directory that is emptied each time the controller starts.
     pub(crate) scratch: PathBuf,
+    pub(crate) image_marks: ImageMarks,
 }
 
 impl Host {
@@ -55,6 +56,7 @@ impl Host {
             vault,
             store,
             scratch,
+            image_marks: ImageMarks::default(),
         })
     }
 

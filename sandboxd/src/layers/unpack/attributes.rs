@@ -55,6 +55,8 @@ impl Attributes {
         let parse_id = |value| mapped_id(parse_number(value)?, other_users);
         for (key, value) in &records {
             match &key[..] {
+                // An empty value leaves the header's field in effect.
+                _ if value.is_empty() => {}
                 b"path" => attributes.path = Some(OsStr::from_bytes(value).into()),
                 b"linkpath" => attributes.link_target = Some(OsStr::from_bytes(value).into()),
                 b"uid" => attributes.uid = Uid::from_raw(parse_id(value)?),

@@ -40,16 +40,18 @@ pub(crate) fn measure() {
         || first_result(&api, "image"),
         docker_run,
     );
+    with_a_repository(&rig, &api);
     beside_podman();
     many(&rig);
 }
 
-/// Has the profiles `default`, without an image, and `image`.
+/// Has the profiles `default`, without an image, `image`, and `task`, whose image is yet to be built.
 pub(crate) fn rig_with_image(mode: UserMode) -> Rig {
     let rig = mode.rig();
     let name = image("debian");
     rig.configure(&format!(
-        "max_sandboxes = 2000\nprofile.image.sandbox = {{ backend = 'local', image = '{name}' }}"
+        "max_sandboxes = 2000\nprofile.image.sandbox = {{ backend = 'local', image = '{name}' }}\n\
+         profile.task.sandbox = {{ backend = 'local', image = 'task' }}"
     ));
     rig.run_with_input(
         &["image", "import", "-"],
@@ -76,6 +78,25 @@ fn beside_no_image(api: &Api, mode: UserMode) {
         Some(1.3),
         200,
         || first_result(api, "image"),
+        || first_result(api, "default"),
+    );
+}
+
+/// The images of evaluation tasks have a repository in their working directory.
+fn with_a_repository(rig: &Rig, api: &Api) {
+    let dockerfile = format!(
+        "FROM {}\nRUN cp -r /usr/share /usr/lib . && git init -q && git add . \
+         && git -c user.name=t -c user.email=t@example.com commit -qm first && git gc -q",
+        image("debian")
+    );
+    let context = rig.directory(&[("Dockerfile", dockerfile)]);
+    rig.run(&["image", "build", "--tag", "task", context.to_str().unwrap()])
+        .ok();
+    compare(
+        "The same with a repository in the image's WORKDIR; no image",
+        Some(1.3),
+        200,
+        || first_result(api, "task"),
         || first_result(api, "default"),
     );
 }

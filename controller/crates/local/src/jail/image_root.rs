@@ -17,7 +17,7 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Parts, hosts_file,
+    Parts, hosts_file, hosts_path,
     nodes::{bind_read_only, bind_writable, node},
 };
 use crate::settings::ImageSettings;
@@ -91,14 +91,18 @@ pub(super) fn nodes(parts: &Parts<'_>, image: &ImageSettings) -> Result<Vec<Node
     write_readable(&hostname, &format!("{}\n", sandbox.id)).map_err(state_write_error)?;
     nodes.push(bind_read_only(hostname, "/etc/hostname"));
     // As on Docker, root may add names. They must outlast the restart that a snapshot can cause.
-    let hosts = run_dir.join("hosts");
+    let hosts = hosts_path(sandbox);
     if !hosts.exists() {
         let root = parts.owners.host_root;
         write_readable(&hosts, &hosts_file(&sandbox.id))
             .and_then(|()| chown(&hosts, Some(root.uid), Some(root.gid)))
             .map_err(state_write_error)?;
     }
-    nodes.push(bind_writable(hosts, "/etc/hosts"));
+    nodes.push(if image.read_only_root {
+        bind_read_only(hosts, "/etc/hosts")
+    } else {
+        bind_writable(hosts, "/etc/hosts")
+    });
     if emulates_root(parts, image) {
         write_readable(&run_dir.join("apt.conf"), APT_AS_ROOT).map_err(state_write_error)?;
     }

@@ -6,7 +6,7 @@ mod host_root;
 mod image_root;
 mod nodes;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use nix::unistd::Uid;
 use sandboxctl_layers::{Owners, Stack};
@@ -34,6 +34,11 @@ pub(crate) fn user(settings: &LocalSettings) -> Ids {
         Some(_) => Ids { uid: 0, gid: 0 },
         None => USER,
     }
+}
+
+/// The file that an image's sandbox has as `/etc/hosts`. It is written again if it is missing.
+pub(crate) fn hosts_path(sandbox: &SandboxContext) -> PathBuf {
+    sandbox.run_dir().join("hosts")
 }
 
 /// What a jail is planned from.

@@ -186,6 +186,11 @@ pub trait Backend: Send + Sync {
         self.stop(sandbox).await
     }
 
+    /// Identifies the files that a new machine starts with, if they are an image's and no others.
+    fn image_files_id(&self) -> Option<&str> {
+        None
+    }
+
     /// Whether `share_files` would work, and be quicker than `save_files`.
     async fn can_share_files(&self, _sandbox: &SandboxContext) -> bool {
         false

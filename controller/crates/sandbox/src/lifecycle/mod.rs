@@ -27,6 +27,7 @@ pub(crate) use self::{
     create::Identity,
     lifetimes::{Life, RECHECK_INTERVAL, Usage, time_until},
     pause::Activity,
+    repositories::ImageMarks,
     state::{Event, State},
 };
 pub use self::{

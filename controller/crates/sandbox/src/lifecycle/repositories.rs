@@ -1,11 +1,16 @@
 //! Records the repositories that a new sandbox starts with, so that `diff` shows only later changes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use prost::Message;
 use sandboxctl_host::lock;
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{MarkAllRequest, Patch},
+    daemon::{MarkAllRequest, MarkAllResponse, Patch},
 };
 
 use crate::{
@@ -14,6 +19,30 @@ use crate::{
 
 /// The daemon reads every file of each repository once.
 const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Bound the memory of [`ImageMarks`].
+const MAX_IMAGES: usize = 4096;
+const MAX_BYTES_PER_IMAGE: usize = 4096;
+
+/// What the first sandbox of each image found in its workspace, so that later ones need not read the same files.
+#[derive(Default)]
+pub(crate) struct ImageMarks(Mutex<HashMap<String, MarkAllResponse>>);
+
+impl ImageMarks {
+    fn get(&self, key: &str) -> Option<MarkAllResponse> {
+        lock(&self.0).get(key).cloned()
+    }
+
+    fn insert(&self, key: String, marks: MarkAllResponse) {
+        let mut images = lock(&self.0);
+        if images.len() == MAX_IMAGES {
+            images.clear();
+        }
+        if marks.encoded_len() <= MAX_BYTES_PER_IMAGE {
+            images.insert(key, marks);
+        }
+    }
+}
 
 impl Sandbox {
     /// Tells the daemon, in a request for a patch, which changes are this sandbox's own.
@@ -64,7 +93,35 @@ impl Sandbox {
         if self.spec.machine.bare || snapshot.is_some_and(Snapshot::has_marks) {
             return Ok(());
         }
-        mark_repositories(&self.daemon().await?, snapshot).await
+        let daemon = self.daemon().await?;
+        let Some(key) = self.image_marks_key().filter(|_| snapshot.is_none()) else {
+            return mark_repositories(&daemon, snapshot).await;
+        };
+        let request = MarkAllRequest {
+            original: None,
+            earlier: self.host.image_marks.get(&key),
+        };
+        if let Some(marks) = mark_all(&daemon, request).await? {
+            self.host.image_marks.insert(key, marks);
+        }
+        Ok(())
+    }
+
+    /// All that decides what a new sandbox finds in its workspace. `None` unless that comes from an image alone, and no
+    /// command has run.
+    fn image_marks_key(&self) -> Option<String> {
+        let machine = &self.spec.machine;
+        let backend = self.backend();
+        let files = backend
+            .image_files_id()
+            .filter(|_| machine.init.is_none())?;
+        let view = (
+            &machine.workspace,
+            &machine.working_directory,
+            &machine.user,
+            machine.env.get("HOME"),
+        );
+        Some(format!("{files} {view:?}"))
     }
 }
 
@@ -78,18 +135,23 @@ impl Snapshot {
 pub(super) async fn mark_repositories(daemon: &Daemon, snapshot: Option<&Snapshot>) -> Result<()> {
     let request = MarkAllRequest {
         original: snapshot.map(patch_base),
+        earlier: None,
     };
+    mark_all(daemon, request).await.map(drop)
+}
+
+/// Returns `None` if the daemon fails. That leaves repositories without a record, which `diff` reports.
+async fn mark_all(daemon: &Daemon, request: MarkAllRequest) -> Result<Option<MarkAllResponse>> {
     let timed_out = || {
         Reason::TimedOut
             .because("the sandbox did not finish reading the repositories in its workspace")
             .hint("have git ignore their large untracked directories, or choose another --workdir")
     };
-    // A failure of the daemon leaves repositories without a record, which `diff` reports.
-    let mark_all = async {
-        let _ = daemon.repos().mark_all(request).await;
-        Ok(())
+    let marking = async {
+        let response = daemon.repos().mark_all(request).await;
+        Ok(response.ok().map(|response| response.into_inner()))
     };
-    with_timeout(Clock::Real, TIMEOUT, mark_all, timed_out).await
+    with_timeout(Clock::Real, TIMEOUT, marking, timed_out).await
 }
 
 /// A sandbox that is created from a snapshot starts its patches where the original did.
