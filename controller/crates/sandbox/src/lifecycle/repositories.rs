@@ -94,7 +94,7 @@ impl Sandbox {
             return Ok(());
         }
         let daemon = self.daemon().await?;
-        let Some(key) = self.image_marks_key().filter(|_| snapshot.is_none()) else {
+        let (Some(key), None) = (self.image_marks_key(), snapshot) else {
             return mark_repositories(&daemon, snapshot).await;
         };
         let request = MarkAllRequest {
