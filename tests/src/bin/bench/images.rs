@@ -86,7 +86,7 @@ fn beside_no_image(api: &Api, mode: UserMode) {
 fn with_a_repository(rig: &Rig, api: &Api) {
     let dockerfile = format!(
         "FROM {}\nRUN cp -r /usr/share /usr/lib . && git init -q && git add . \
-         && git -c user.name=t -c user.email=t@example.com commit -qm first && git gc -q",
+         && git -c gc.auto=0 -c user.name=t -c user.email=t@example.com commit -qm first && git gc -q",
         image("debian")
     );
     let context = rig.directory(&[("Dockerfile", dockerfile)]);
