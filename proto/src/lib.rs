@@ -16,6 +16,7 @@ pub mod pipe;
 pub mod transport;
 pub mod trust;
 pub mod unauthenticated;
+pub mod usage;
 
 pub use failure::{Detail, Failure, Reason, Result};
 pub use generated::{sandboxctl::v1 as controller, sandboxd::v1 as daemon};

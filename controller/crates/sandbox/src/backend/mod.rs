@@ -20,7 +20,9 @@ mod types;
 use std::{path::Path, sync::Arc};
 
 use sandboxctl_host::{home::Home, progress::ProgressReporter};
-use sandboxd_proto::{Failure, Reason, Result, controller::StorageWarning, daemon::ProtectPlan};
+use sandboxd_proto::{
+    Failure, Reason, Result, controller::StorageWarning, daemon::ProtectPlan, usage::ResourceUsage,
+};
 pub use tonic::async_trait;
 
 pub use self::{
@@ -115,6 +117,16 @@ pub trait Backend: Send + Sync {
 
     /// Reports the machine's state without starting it.
     async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus;
+
+    /// What the machine has used since it was created, if the host counts that. Does not start the machine.
+    async fn resource_usage(&self, _sandbox: &SandboxContext) -> Option<ResourceUsage> {
+        None
+    }
+
+    /// The disk space that the sandbox has taken, in bytes, if the backend can measure it. Does not start the machine.
+    async fn disk_usage(&self, _sandbox: &SandboxContext) -> Option<u64> {
+        None
+    }
 
     /// Ends the machine's processes and keeps its files.
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()>;
