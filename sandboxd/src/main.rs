@@ -12,6 +12,7 @@ mod cell;
 mod desktop;
 mod files;
 mod guard;
+mod hold;
 mod intercept;
 mod jail;
 mod layers;
@@ -49,6 +50,7 @@ fn main() -> ExitCode {
         ["cell"] => cell::run(),
         ["desktop"] => return desktop::main(),
         ["jail"] => jail::start(),
+        ["hold"] => hold::run().step("hold a systemd scope"),
         ["layer"] => layers::run(),
         ["user-namespace"] => jail::users::hold_namespace().step("create a user namespace"),
         ["protect"] => jail::protect(None),

@@ -220,46 +220,6 @@ fn as_root_each_sandbox_is_an_unprivileged_user_of_its_own() {
 }
 
 #[test]
-#[ignore = "run by tests/run"]
-fn as_root_an_ordinary_user_without_a_cgroup_is_refused_a_limit() {
-    for limit in [["--memory", "1GiB"], ["--cpus", "1"]] {
-        Target::LocalAsUser
-            .run(&Rig::ordinary(), "create", &limit)
-            .refused(2, &["needs a cgroup", "--image"]);
-    }
-}
-
-#[test]
-#[ignore = "run by tests/run"]
-fn a_cgroup_holds_the_limits() {
-    let sandbox = Target::Local.sandbox_in(Rig::default(), &["--memory", "64MiB", "--cpus", "0.5"]);
-    let limits = sandbox.sh("cd /sys/fs/cgroup; cat memory.max cpu.max 2>/dev/null || cat memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us");
-    assert!(limits.starts_with("67108864\n50000"), "{limits}");
-    let directories = fs::read_to_string(
-        sandbox
-            .rig
-            .home()
-            .join("state/sandboxes")
-            .join(&sandbox.id)
-            .join("cgroups"),
-    )
-    .unwrap();
-    let daemon = host::daemon_pid(&sandbox).to_string();
-    assert!(directories.lines().all(|directory| {
-        fs::read_to_string(format!("{directory}/cgroup.procs"))
-            .unwrap()
-            .lines()
-            .any(|pid| pid == daemon)
-    }));
-    sandbox.rig.run(&["rm", &sandbox.id]).ok();
-    assert!(
-        !directories
-            .lines()
-            .any(|directory| Path::new(directory).exists())
-    );
-}
-
-#[test]
 fn without_user_namespaces_nothing_runs_and_doctor_has_the_fix() {
     let rig = Rig::ordinary();
     // The limit is set in the test's own user namespace, so it affects nothing else.

@@ -90,6 +90,7 @@ mod approvals;
 mod build;
 mod builtin;
 mod catalog;
+mod cgroups;
 mod commands;
 mod conformance;
 mod controller;

@@ -32,8 +32,8 @@ use sandboxd_proto::{
     daemon::{Jail, UserMapping, node::Kind},
 };
 
-pub(crate) use self::protect::protect;
 use self::{mounts::Sources, users::IdMaps};
+pub(crate) use self::{namespaces::close_inherited, protect::protect};
 use crate::{renames, seccomp};
 
 pub(crate) fn start() -> Result<()> {
@@ -46,6 +46,7 @@ pub(crate) fn start() -> Result<()> {
         // The sandbox's user may have no right to walk to the store, but keeps this working directory.
         std::env::set_current_dir(&overlay.store).step("open the layer store")?;
     }
+    let unified_cgroup = join_cgroups(&jail).step("join the sandbox's cgroup")?;
     let sources = Sources::open_as_root(&jail)?;
     let maps = match image_users(&jail) {
         Some(mapping) => {
@@ -66,7 +67,11 @@ pub(crate) fn start() -> Result<()> {
         | CloneFlags::CLONE_NEWNET
         | CloneFlags::CLONE_NEWIPC
         | CloneFlags::CLONE_NEWUTS;
-    let Some(daemon) = namespaces::fork(flags).step("create namespaces")? else {
+    let forked = match &unified_cgroup {
+        Some(cgroup) => namespaces::fork_into_cgroup(flags, cgroup),
+        None => namespaces::fork(flags),
+    };
+    let Some(daemon) = forked.step("create namespaces")? else {
         drop(ready_writer);
         if ready_reader.read_exact(&mut [0]).is_err() {
             // The parent has already printed the error.
@@ -76,11 +81,20 @@ pub(crate) fn start() -> Result<()> {
     };
     println!("{daemon}");
     maps.write(daemon).step("map the sandbox's user")?;
-    for cgroup in &jail.cgroups {
-        fs::write(Path::new(cgroup).join("cgroup.procs"), daemon.to_string())
-            .step("join the sandbox's cgroup")?;
-    }
     ready_writer.write_all(&[1]).step("start the sandbox")
+}
+
+/// Joins the jail's cgroups of v1, which a child inherits. Returns its cgroup of v2, for a child to be created in.
+fn join_cgroups(jail: &Jail) -> io::Result<Option<File>> {
+    for cgroup in &jail.cgroups {
+        let tasks = Path::new(cgroup).join("tasks");
+        if !tasks.exists() {
+            return File::open(cgroup).map(Some);
+        }
+        // This process has one thread. A thread that moves itself does not wait for the lock that `cgroup.procs` takes.
+        fs::write(tasks, "0")?;
+    }
+    Ok(None)
 }
 
 /// Runs as the first process of the new namespaces, with every capability in them.

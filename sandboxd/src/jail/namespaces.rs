@@ -1,7 +1,8 @@
 //! The system calls of a jail that have no safe wrapper.
 
 use std::{
-    fs, io,
+    fs::{self, File},
+    io,
     os::fd::{AsRawFd, OwnedFd},
 };
 
@@ -16,7 +17,25 @@ pub(super) fn fork(flags: CloneFlags) -> nix::Result<Option<Pid>> {
     // SAFETY: with no new stack and no shared memory this is `fork`. The process has one thread, so the child finds no
     // lock held.
     let pid = unsafe { libc::syscall(libc::SYS_clone, flags.bits() | libc::SIGCHLD, 0, 0, 0, 0) };
-    match Errno::result(pid)? {
+    child_of_fork(pid)
+}
+
+/// Like [`fork`], but the child starts in a cgroup of v2. Moving it there afterwards would wait for a lock that takes milliseconds.
+///
+/// `flags` must have `CLONE_PARENT`, with which the child inherits its exit signal.
+pub(super) fn fork_into_cgroup(flags: CloneFlags, cgroup: &File) -> nix::Result<Option<Pid>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // SAFETY: the structure has only integers.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = u64::from(flags.bits().cast_unsigned()) | CLONE_INTO_CGROUP;
+    arguments.cgroup = cgroup.as_raw_fd() as u64;
+    // SAFETY: as in `fork`. The size is that of the arguments.
+    let pid = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
+    child_of_fork(pid)
+}
+
+fn child_of_fork(result: libc::c_long) -> nix::Result<Option<Pid>> {
+    match Errno::result(result)? {
         0 => Ok(None),
         child => Ok(Some(Pid::from_raw(child as i32))),
     }
@@ -104,14 +123,18 @@ pub(super) fn limit_capabilities(
 /// Marks inherited descriptors close-on-exec, so that none that the controller's parent left open reaches the sandbox.
 pub(super) fn close_inherited_on_exec() -> nix::Result<()> {
     // SAFETY: with this flag the call closes nothing now, so no owner of a descriptor is left with a stale one.
-    let outcome = unsafe {
-        libc::syscall(
-            libc::SYS_close_range,
-            3,
-            u32::MAX,
-            libc::CLOSE_RANGE_CLOEXEC,
-        )
-    };
+    unsafe { close_above_standard_streams(libc::CLOSE_RANGE_CLOEXEC) }
+}
+
+/// Closes inherited descriptors. Call it before the program has opened any.
+pub(crate) fn close_inherited() -> nix::Result<()> {
+    // SAFETY: nothing in the program owns a descriptor yet.
+    unsafe { close_above_standard_streams(0) }
+}
+
+unsafe fn close_above_standard_streams(flags: libc::c_uint) -> nix::Result<()> {
+    // SAFETY: the call touches no memory, and the caller answers for the descriptors.
+    let outcome = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, flags) };
     Errno::result(outcome)?;
     Ok(())
 }

@@ -14,7 +14,7 @@ fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Targ
         &["--mode", "allow_all", "--memory", "64MiB", "--cpus", "0.9"],
     );
     if created.code != 0 && target.is_local() {
-        // `local::a_cgroup_holds_the_limits` covers users who can create cgroups.
+        // `cgroups::a_cgroup_holds_the_limits` covers users who can create cgroups.
         return created.refused(2, &["limit needs a cgroup", "hint:"]);
     }
     let sandbox = Sandbox {

@@ -2,7 +2,10 @@
 
 use sandboxctl_config as config;
 use sandboxctl_host::home::Home;
-use sandboxctl_sandbox::{Backends, backend::Probe};
+use sandboxctl_sandbox::{
+    Backends,
+    backend::{HostCheck, Probe},
+};
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Result,
@@ -75,6 +78,9 @@ pub(super) async fn doctor(home: &Home, backends: &Backends, output: OutputOptio
         }
     }
     for factory in factories {
+        for HostCheck { check, outcome } in factory.check_host() {
+            findings.push(Finding { check, outcome });
+        }
         if let Some(outcome) = factory.probe_service(&host_env).await {
             findings.push(Finding {
                 check: factory.name(),

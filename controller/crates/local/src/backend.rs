@@ -7,15 +7,15 @@ use sandboxctl_layers::Holder;
 use sandboxctl_sandbox::{
     Daemon, MachineSpec,
     backend::{
-        Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, MachineRequest,
-        MachineSource, MachineStatus, Probe, SandboxContext, SavedFiles, SnapshotDirectory,
-        StoredSettings, async_trait, copy_variables,
+        Backend, BackendFactory, BackendSpec, Capabilities, Host, HostCheck, HostEnv,
+        MachineRequest, MachineSource, MachineStatus, Probe, SandboxContext, SavedFiles,
+        SnapshotDirectory, StoredSettings, async_trait, copy_variables,
     },
 };
-use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
+use sandboxd_proto::{Reason, Result, daemon::ProtectPlan, usage::ResourceUsage};
 
 use crate::{
-    doctor, host_user, machine, resolve,
+    cgroup, doctor, host_user, machine, resolve,
     settings::LocalSettings,
     snapshot::{self, LastCopy},
     storage,
@@ -58,6 +58,14 @@ impl BackendFactory for LocalFactory {
     fn probes(&self, _: &Home, _: &HostEnv) -> Vec<Probe> {
         vec![doctor::probe()]
     }
+
+    fn check_host(&self) -> Vec<HostCheck> {
+        doctor::check_lingering().into_iter().collect()
+    }
+
+    async fn close(&self) {
+        cgroup::clean_up().await;
+    }
 }
 
 struct LocalBackend {
@@ -94,6 +102,10 @@ impl Backend for LocalBackend {
 
     async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
         machine::observe(sandbox)
+    }
+
+    async fn resource_usage(&self, sandbox: &SandboxContext) -> Option<ResourceUsage> {
+        cgroup::usage(sandbox)
     }
 
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {

@@ -2,12 +2,16 @@
 
 use std::{env, fs};
 
+use nix::unistd::Uid;
 use sandboxctl_config::BUILT_IN;
 use sandboxctl_images::SCRATCH;
 use sandboxctl_layers::UserMode;
-use sandboxctl_sandbox::backend::Probe;
+use sandboxctl_sandbox::{
+    backend::{HostCheck, Probe},
+    systemd,
+};
 use sandboxd_proto::{
-    Detail, Failure,
+    Detail, Failure, Reason,
     controller::{CreateRequest, Sandbox},
 };
 
@@ -78,6 +82,26 @@ fn limit_probe(check: &'static str, request: CreateRequest) -> Probe {
         diagnose: Box::new(|failure| failure),
         follow_ups: Vec::new(),
     }
+}
+
+/// Returns `None` where the sandboxes do not depend on a user's service manager.
+pub(crate) fn check_lingering() -> Option<HostCheck> {
+    if !systemd::is_running() || Uid::effective().is_root() || systemd::is_in_system_service() {
+        return None;
+    }
+    let outcome = if systemd::is_lingering() {
+        Ok("sandboxes keep running after you log out".into())
+    } else {
+        Err(Reason::Setup
+            .because(
+                "systemd may end your sandboxes' processes when you log out. Their files are kept",
+            )
+            .hint("loginctl enable-linger"))
+    };
+    Some(HostCheck {
+        check: "lingering",
+        outcome,
+    })
 }
 
 fn diagnose(failure: Failure) -> Failure {

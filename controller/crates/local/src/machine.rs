@@ -20,16 +20,18 @@ use crate::{
 /// Connects to the running daemon, or starts one.
 pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<Daemon> {
     let listener = sandbox.listen()?;
-    if let Some(process) = DaemonProcess::find(&pid_file(sandbox))
-        && let Some(stream) = accept(&listener, &process).await?
-    {
-        return Daemon::handshake(stream).await;
+    if let Some(process) = DaemonProcess::find(&pid_file(sandbox)) {
+        if !cgroup::limits_hold(sandbox, process.pid()) {
+            stop_without_limits(sandbox).await?;
+        } else if let Some(stream) = accept(&listener, &process).await? {
+            return Daemon::handshake(stream).await;
+        }
     }
     let binary = &sandbox.host.binary;
     binary
         .link_into(&sandbox.run_dir())
         .map_err(state_write_error)?;
-    let cgroups = cgroup::recreate(sandbox)?;
+    let cgroups = cgroup::recreate(sandbox).await?;
     let stack = storage::stack(sandbox, settings)?;
     let owners = storage::owners(&sandbox.host.layers, settings, &stack).await?;
     let parts = jail::Parts {
@@ -47,6 +49,17 @@ pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) 
             .hint("run `sandboxctl doctor`"));
     };
     Daemon::handshake(stream).await
+}
+
+/// Stops a sandbox that something has taken out of its cgroups, so that it starts again within its limits.
+async fn stop_without_limits(sandbox: &SandboxContext) -> Result<()> {
+    stop(sandbox).await?;
+    let cause = "something on the host removed the sandbox's memory or CPU limit";
+    sandbox.record_external_stop("its limits were removed", &Reason::Setup.because(cause));
+    sandbox.set_notice(format!(
+        "the sandbox was restarted, because {cause}. Its files are kept, and its processes have ended"
+    ));
+    Ok(())
 }
 
 /// Waits for `process` to connect. Returns `None` if it exits first.
@@ -101,7 +114,7 @@ pub(crate) async fn stop(sandbox: &SandboxContext) -> Result<()> {
             sandbox.host.layers.drop_after_sync(mounts);
         }
     }
-    cgroup::remove(sandbox).map_err(|error| Failure::io("delete the sandbox's cgroup", error))
+    cgroup::remove(sandbox).await
 }
 
 /// Opens the daemon's mount namespace, if that has an overlay that is not volatile.

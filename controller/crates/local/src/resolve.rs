@@ -14,7 +14,8 @@ use sandboxd_proto::Result;
 
 use crate::{
     backend::NAME,
-    cgroup, host_user, jail,
+    cgroup::Limit,
+    host_user, jail,
     settings::{ImageSettings, LocalSettings, Share},
     toolchains::Toolchains,
 };
@@ -26,9 +27,11 @@ pub(crate) async fn resolve(
     host: &Host,
     progress: &ProgressReporter,
 ) -> Result<MachineSpec> {
-    for limit in cgroup::requested_limits(&spec) {
-        cgroup::find_parent(limit.controller)
-            .map_err(|failure| request.blame(limit.profile_key, failure))?;
+    for limit in Limit::all_of(&spec) {
+        limit
+            .require(host)
+            .await
+            .map_err(|failure| request.blame(limit.profile_key(), failure))?;
     }
     spec.pids = spec.pids.or(Some(DEFAULT_PIDS));
     let host_user = host_user::choose(spec.mount.as_ref(), id)?;

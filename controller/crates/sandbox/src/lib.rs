@@ -11,6 +11,7 @@
 pub mod backend;
 mod binary;
 pub mod bundled_images;
+pub mod cgroups;
 mod daemon;
 mod describe;
 mod desktop;
@@ -33,6 +34,7 @@ mod sandbox;
 mod sandboxes;
 mod snapshots;
 mod spec;
+pub mod systemd;
 mod timeout;
 mod tool_validator;
 mod validate;

@@ -107,7 +107,6 @@ impl Sandboxes {
             tokio::time::sleep(CLOSE_POLL_INTERVAL).await;
         }
         self.discard_all(&self.pool.take_where(|_| true)).await;
-        self.host.backends.close().await;
     }
 
     /// Takes a pooled sandbox that is exactly what a fresh start of `spec` would give.

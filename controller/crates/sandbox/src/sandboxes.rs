@@ -243,6 +243,11 @@ impl Sandboxes {
         &self.host
     }
 
+    /// Releases what the backends hold, as the controller ends.
+    pub async fn close_backends(&self) {
+        self.host.backends.close().await;
+    }
+
     /// The images that `local` sandboxes run.
     pub fn images(&self) -> &Arc<Images> {
         &self.host.images

@@ -4,6 +4,7 @@ use std::{future::pending, io, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use sandboxctl_host::{principal::Principal, store::RETENTION};
+use sandboxctl_sandbox::systemd;
 use sandboxd_proto::{Failure, Result};
 use serde_json::json;
 use tokio::{
@@ -38,19 +39,31 @@ pub trait FrontEnd {
 }
 
 impl Controller {
-    /// Serves until the controller is stopped or signalled, or with `exit_when_idle` until it has had nothing to do.
+    /// Serves until the controller is stopped or signalled.
+    ///
+    /// A controller that `is_automatic` was started by another command. It leaves that command's terminal, and exits when it has had
+    /// nothing to do.
     ///
     /// `listen` runs once the signal handlers are installed, so a controller that a client can reach always stops cleanly.
     pub async fn serve(
         self: &Arc<Self>,
         listen: impl Future<Output = Result<impl FrontEnd>>,
-        exit_when_idle: bool,
+        is_automatic: bool,
     ) -> Result<()> {
         let mut signals =
             StopSignals::register().map_err(|error| Failure::io("handle signals", error))?;
+        if is_automatic
+            && let Err(failure) =
+                systemd::detach_controller(&self.sandboxes.host().binary.path).await
+        {
+            tracing::warn!(
+                "the controller will end with its terminal: {}",
+                failure.message
+            );
+        }
         let mut front_end = listen.await?;
         tokio::spawn(self.clone().remove_expired_snapshots());
-        self.serve_until_stopped(&mut front_end, &mut signals, exit_when_idle)
+        self.serve_until_stopped(&mut front_end, &mut signals, is_automatic)
             .await;
         front_end.stop_listening();
         self.shut_down(&mut signals).await;
@@ -148,6 +161,7 @@ impl Controller {
         };
         let close_pools = time::timeout(DRAIN_TIMEOUT, self.sandboxes.close_pools());
         let _ = tokio::join!(remove_ephemeral, close_pools);
+        let _ = time::timeout(DRAIN_TIMEOUT, self.sandboxes.close_backends()).await;
         self.telemetry.flush().await;
     }
 

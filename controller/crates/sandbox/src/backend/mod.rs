@@ -30,8 +30,9 @@ pub use self::{
     registry::Backends,
     request::MachineRequest,
     types::{
-        Capabilities, HostEnv, ImageBuilder, Location, MachineSource, MachineStatus, Probe,
-        SavedFiles, SnapshotDirectory, StopMode, StoredSettings, WorkspaceCopy, copy_variables,
+        Capabilities, HostCheck, HostEnv, ImageBuilder, Location, MachineSource, MachineStatus,
+        Probe, SavedFiles, SnapshotDirectory, StopMode, StoredSettings, WorkspaceCopy,
+        copy_variables,
     },
 };
 use crate::{Daemon, EmbeddedDaemon, MachineSpec};
@@ -82,6 +83,11 @@ pub trait BackendFactory: Send + Sync {
 
     /// The trial sandboxes with which `doctor` tests the backend.
     fn probes(&self, _home: &Home, _env: &HostEnv) -> Vec<Probe> {
+        Vec::new()
+    }
+
+    /// What `doctor` reports of the host's settings, besides its trial sandboxes.
+    fn check_host(&self) -> Vec<HostCheck> {
         Vec::new()
     }
 

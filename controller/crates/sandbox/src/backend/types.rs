@@ -159,6 +159,12 @@ pub struct Probe {
     pub follow_ups: Vec<Probe>,
 }
 
+/// A finding of `doctor` that needs no sandbox.
+pub struct HostCheck {
+    pub check: &'static str,
+    pub outcome: Result<String>,
+}
+
 /// The work behind `sandboxctl image`.
 #[async_trait]
 pub trait ImageBuilder: Send + Sync {
