@@ -100,7 +100,7 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// Removes every pooled sandbox and closes the backends, as the controller ends.
+    /// Removes every pooled sandbox, as the controller ends.
     pub async fn close_pools(&self) {
         self.pool.closed.cancel();
         while !lock(&self.pool.filling).is_empty() {

@@ -161,7 +161,7 @@ impl Controller {
         };
         let close_pools = time::timeout(DRAIN_TIMEOUT, self.sandboxes.close_pools());
         let _ = tokio::join!(remove_ephemeral, close_pools);
-        let _ = time::timeout(DRAIN_TIMEOUT, self.sandboxes.close_backends()).await;
+        self.sandboxes.close_backends().await;
         self.telemetry.flush().await;
     }
 
