@@ -125,4 +125,24 @@ fn with_cgroup_v1_a_sandbox_that_lost_its_limit_restarts_within_it() {
     let text = result["text"].as_str().unwrap();
     assert!(text.contains("kept\n"), "{text}");
     assert!(text.contains("removed the sandbox's memory"), "{text}");
+
+    sandbox.rig.run(&["stop"]).ok();
+    for file in ["memory.memsw.limit_in_bytes", "memory.limit_in_bytes"] {
+        // Not every kernel has the first.
+        let _ = fs::write(cgroups_of(&sandbox)[0].join(file), "-1");
+    }
+    let limit = sandbox.sh("cat /sys/fs/cgroup/memory/memory.limit_in_bytes");
+    assert_eq!(limit, "67108864\n");
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_cgroup_holds_no_daemon_that_the_controller_has_lost_track_of() {
+    let sandbox = Target::Local.sandbox_in(Rig::default(), &["--mode", "allow_all"]);
+    let lost = host::daemon_pid(&sandbox);
+    sandbox.rig.run(&["stop"]).ok();
+    let state = sandbox.rig.home().join("state/sandboxes");
+    fs::remove_file(state.join(&sandbox.id).join("process")).unwrap();
+    assert_eq!(sandbox.sh("echo started"), "started\n");
+    assert!(!host::is_alive(lost));
 }

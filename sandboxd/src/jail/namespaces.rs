@@ -6,7 +6,13 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
 };
 
-use nix::{errno::Errno, sched::CloneFlags, unistd::Pid};
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, openat},
+    sched::CloneFlags,
+    sys::stat::Mode,
+    unistd::Pid,
+};
 use rustix::{
     net::{AddressFamily, SocketType},
     thread::CapabilitySet,
@@ -31,7 +37,18 @@ pub(super) fn fork_into_cgroup(flags: CloneFlags, cgroup: &File) -> nix::Result<
     arguments.cgroup = cgroup.as_raw_fd() as u64;
     // SAFETY: as in `fork`. The size is that of the arguments.
     let pid = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
-    child_of_fork(pid)
+    if Errno::result(pid) != Err(Errno::ENOSYS) {
+        return child_of_fork(pid);
+    }
+    // A container's seccomp filter hides `clone3`. There, this process moves, and the child inherits its cgroup.
+    let members = openat(
+        cgroup,
+        "cgroup.procs",
+        OFlag::O_WRONLY | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    )?;
+    nix::unistd::write(members, b"0")?;
+    fork(flags)
 }
 
 fn child_of_fork(result: libc::c_long) -> nix::Result<Option<Pid>> {

@@ -21,7 +21,7 @@ use crate::{
 pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<Daemon> {
     let listener = sandbox.listen()?;
     if let Some(process) = DaemonProcess::find(&pid_file(sandbox)) {
-        if !cgroup::limits_hold(sandbox, process.pid()) {
+        if !cgroup::limits_hold(sandbox, process.pid())? {
             stop_without_limits(sandbox).await?;
         } else if let Some(stream) = accept(&listener, &process).await? {
             return Daemon::handshake(stream).await;
@@ -107,6 +107,8 @@ pub(crate) fn observe(sandbox: &SandboxContext) -> MachineStatus {
 
 /// Kills the daemon. It is the first process of its PID namespace, so all the others end before it does.
 pub(crate) async fn stop(sandbox: &SandboxContext) -> Result<()> {
+    // systemd deletes the cgroups of an earlier controller's scope as soon as that is empty.
+    let usage = cgroup::usage(sandbox);
     if let Some(process) = DaemonProcess::find(&pid_file(sandbox)) {
         let mounts = hold_overlay(sandbox, &process);
         process.kill().await?;
@@ -114,7 +116,7 @@ pub(crate) async fn stop(sandbox: &SandboxContext) -> Result<()> {
             sandbox.host.layers.drop_after_sync(mounts);
         }
     }
-    cgroup::remove(sandbox).await
+    cgroup::remove(sandbox, usage).await
 }
 
 /// Opens the daemon's mount namespace, if that has an overlay that is not volatile.

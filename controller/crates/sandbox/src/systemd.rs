@@ -35,7 +35,9 @@ const POLLS_PER_REQUEST: u32 = 100;
 
 /// Whether systemd manages the cgroups that this process sees.
 pub fn is_running() -> bool {
-    cgroups::mount_point("systemd").join("init.scope").exists()
+    // A container may see either the host's cgroups or the host's /run, without running systemd.
+    Path::new("/run/systemd/system").exists()
+        && cgroups::mount_point("systemd").join("init.scope").exists()
 }
 
 /// Whether this process belongs to a system service or a batch job, and not to someone who has logged in.

@@ -27,9 +27,32 @@ pub(super) fn cpu_file() -> &'static str {
 
 /// The cgroup's own limit in bytes, if it has one.
 pub(super) fn memory_limit(cgroup: &Path) -> Option<u64> {
-    let text = fs::read_to_string(cgroup.join(memory_file())).ok()?;
-    let bytes = text.trim().parse().ok()?;
-    (bytes < UNLIMITED_FROM).then_some(bytes)
+    read_limit(cgroup, memory_file()).ok()?
+}
+
+/// Reads the number that a limit's file starts with. Returns `None` if the file says that there is no limit, or is missing.
+pub(super) fn read_limit(cgroup: &Path, file: &str) -> io::Result<Option<u64>> {
+    let text = read_if_present(&cgroup.join(file))?;
+    let first_word = text.split_whitespace().next().unwrap_or_default();
+    Ok(first_word
+        .parse()
+        .ok()
+        .filter(|value| *value < UNLIMITED_FROM))
+}
+
+/// The IDs of the cgroup's processes. One that is outside this PID namespace is listed as 0, and left out.
+pub(super) fn members(cgroup: &Path) -> io::Result<Vec<i32>> {
+    let text = read_if_present(&cgroup.join("cgroup.procs"))?;
+    let pids = text.lines().filter_map(|line| line.parse().ok());
+    Ok(pids.filter(|pid| *pid > 0).collect())
+}
+
+/// Reads a missing file as an empty one.
+pub(super) fn read_if_present(path: &Path) -> io::Result<String> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        result => result,
+    }
 }
 
 /// Limits memory to `bytes`, with no swap beyond that.
@@ -48,8 +71,12 @@ pub(super) fn limit_memory(cgroup: &Path, bytes: u64) -> io::Result<()> {
 }
 
 pub(super) fn limit_cpus(cgroup: &Path, cpus: f64) -> io::Result<()> {
-    let quota = format!("{:.0}", cpus * CPU_PERIOD_MICROS);
-    write(cgroup, cpu_file(), &quota)
+    write(cgroup, cpu_file(), &cpu_quota(cpus).to_string())
+}
+
+/// The microseconds of CPU time in each period.
+pub(super) fn cpu_quota(cpus: f64) -> u64 {
+    (cpus * CPU_PERIOD_MICROS).round() as u64
 }
 
 /// Gives a cpuset of v1 the processors and the memory nodes of its parent. It starts with none, and can then hold no process.

@@ -13,6 +13,10 @@ use std::{
     time::Duration,
 };
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use sandboxctl_host::id::new_id;
 use sandboxctl_sandbox::{
     MachineSpec,
@@ -23,7 +27,7 @@ use sandboxctl_sandbox::{
 use sandboxd_proto::{Failure, Reason, Result, usage::ResourceUsage};
 use tokio::time::{self, Instant};
 
-use self::parent::Parent;
+use self::parent::{Need, Parent};
 
 /// How long the kernel may take to let go of a cgroup whose last process has ended.
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -64,7 +68,7 @@ impl Limit {
 
     async fn parent(self, host: &Host) -> Result<Arc<Parent>> {
         let controller = self.controller();
-        let failure = match Parent::get(&host.binary.path, true).await {
+        let failure = match Parent::get(&host.binary.path, Need::Required).await {
             Ok(parent) if parent.directory(controller).is_some() => return Ok(parent),
             Ok(_) => missing_controller(controller),
             Err(failure) => failure,
@@ -85,11 +89,13 @@ impl Limit {
         }
     }
 
-    fn file(self) -> &'static str {
-        match self {
-            Self::Memory(_) => files::memory_file(),
-            Self::Cpus(_) => files::cpu_file(),
-        }
+    /// Whether the cgroup has this limit or a lower one.
+    fn is_set_in(self, cgroup: &Path) -> io::Result<bool> {
+        let (file, highest) = match self {
+            Self::Memory(bytes) => (files::memory_file(), bytes),
+            Self::Cpus(cpus) => (files::cpu_file(), files::cpu_quota(cpus)),
+        };
+        Ok(files::read_limit(cgroup, file)?.is_some_and(|value| value <= highest))
     }
 
     fn apply(self, cgroup: &Path) -> io::Result<()> {
@@ -120,8 +126,10 @@ pub(crate) async fn recreate(sandbox: &SandboxContext) -> Result<Vec<Cgroup>> {
     let limits = Limit::all_of(&sandbox.spec);
     let mut attempts_left = CREATE_ATTEMPTS;
     loop {
-        remove(sandbox).await?;
-        let mut parent = Parent::get(&sandbox.host.binary.path, false).await.ok();
+        remove(sandbox, usage(sandbox)).await?;
+        let mut parent = Parent::get(&sandbox.host.binary.path, Need::Optional)
+            .await
+            .ok();
         for limit in &limits {
             parent = Some(limit.parent(&sandbox.host).await?);
         }
@@ -185,41 +193,43 @@ fn create(cgroups: &[Cgroup], limits: &[Limit]) -> io::Result<()> {
 }
 
 /// Whether the running daemon `pid` is still in cgroups that enforce each of the sandbox's limits.
-pub(crate) fn limits_hold(sandbox: &SandboxContext, pid: i32) -> bool {
-    let pid = pid.to_string();
-    let enforces = |cgroup: &Path, limit: Limit| {
-        let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-        let value = fs::read_to_string(cgroup.join(limit.file()));
-        let is_set = value.is_ok_and(|value| !value.starts_with("max"));
-        is_set && members.lines().any(|member| member == pid)
-    };
-    Limit::all_of(&sandbox.spec).into_iter().all(|limit| {
-        let cgroups = read_list(sandbox);
-        cgroups.iter().any(|cgroup| enforces(cgroup, limit))
-    })
+pub(crate) fn limits_hold(sandbox: &SandboxContext, pid: i32) -> Result<bool> {
+    for limit in Limit::all_of(&sandbox.spec) {
+        let is_enforced = is_enforced(sandbox, limit, pid)
+            .map_err(|error| Failure::io("read the sandbox's cgroup", error))?;
+        if !is_enforced {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn is_enforced(sandbox: &SandboxContext, limit: Limit, pid: i32) -> io::Result<bool> {
+    for cgroup in read_list(sandbox)? {
+        if limit.is_set_in(&cgroup)? && files::members(&cgroup)?.contains(&pid) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// What the sandbox has used over all its starts. `None` if it has never had a cgroup.
 pub(crate) fn usage(sandbox: &SandboxContext) -> Option<ResourceUsage> {
-    let current = ResourceUsage::of_cgroups(&read_list(sandbox));
+    let current = ResourceUsage::of_cgroups(&read_list(sandbox).ok()?);
     let total = earlier_usage(sandbox).followed_by(current);
     (total != ResourceUsage::default()).then_some(total)
 }
 
-/// Removes the cgroups of a sandbox that does not run, and keeps what they have counted.
-pub(crate) async fn remove(sandbox: &SandboxContext) -> Result<()> {
-    let cgroups = read_list(sandbox);
-    if cgroups.is_empty() {
-        return Ok(());
+/// Removes the cgroups of a sandbox that does not run, and records `total` as its usage so far.
+pub(crate) async fn remove(sandbox: &SandboxContext, total: Option<ResourceUsage>) -> Result<()> {
+    let removal_error = |error| Failure::io("delete the sandbox's cgroup", error);
+    for cgroup in read_list(sandbox).map_err(removal_error)? {
+        remove_when_empty(&cgroup).await.map_err(removal_error)?;
     }
-    let total = usage(sandbox).unwrap_or_default();
-    for cgroup in cgroups {
-        remove_when_empty(&cgroup)
-            .await
-            .map_err(|error| Failure::io("delete the sandbox's cgroup", error))?;
-    }
-    // A full disk must not keep a sandbox from stopping.
-    if let Ok(text) = serde_json::to_vec(&(total.cpu_time, total.peak_memory)) {
+    if let Some(total) = total
+        && let Ok(text) = serde_json::to_vec(&(total.cpu_time, total.peak_memory))
+    {
+        // A full disk must not keep a sandbox from stopping.
         let _ = fs::write(usage_file(sandbox), text);
     }
     Ok(())
@@ -233,6 +243,10 @@ async fn remove_when_empty(cgroup: &Path) -> io::Result<()> {
             Err(error)
                 if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline => {}
             result => return result,
+        }
+        // A controller that died while it started the sandbox has left a daemon that no PID file names.
+        for pid in files::members(cgroup)? {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         }
         time::sleep(REMOVE_RETRY_DELAY).await;
     }
@@ -264,9 +278,9 @@ fn write_list(sandbox: &SandboxContext, cgroups: &[Cgroup]) -> io::Result<()> {
     fs::write(list_file(sandbox), directories.join("\n"))
 }
 
-fn read_list(sandbox: &SandboxContext) -> Vec<PathBuf> {
-    let text = fs::read_to_string(list_file(sandbox)).unwrap_or_default();
-    text.lines().map(PathBuf::from).collect()
+fn read_list(sandbox: &SandboxContext) -> io::Result<Vec<PathBuf>> {
+    let text = files::read_if_present(&list_file(sandbox))?;
+    Ok(text.lines().map(PathBuf::from).collect())
 }
 
 /// The file that lists the sandbox's cgroups, so that any controller can read and remove them.

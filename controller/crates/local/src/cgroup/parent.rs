@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
     process,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use nix::unistd::{AccessFlags, Uid, access};
@@ -23,9 +24,25 @@ const UNIFIED_CONTROLLERS: [&str; 2] = ["memory", "cpu"];
 const LEGACY_CONTROLLERS: [&str; 4] = ["memory", "cpu", "cpuacct", "cpuset"];
 /// The host keeps a tenth of its memory, and at least this much, but never more than half.
 const MIN_HOST_MEMORY: u64 = 256 << 20;
+/// How long sandboxes without limits start with no cgroup after a failure, before the controller tries again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
-/// The outcome of the last search. It belongs to the process, as its cgroups do.
-static FOUND: Mutex<Option<Result<Arc<Parent>>>> = Mutex::const_new(None);
+/// The latest attempt to create the parent. It belongs to the process, as its cgroups do.
+static LATEST: Mutex<Option<Attempt>> = Mutex::const_new(None);
+
+struct Attempt {
+    outcome: Result<Arc<Parent>>,
+    ended: Instant,
+}
+
+/// What a sandbox wants a cgroup for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Need {
+    /// The sandbox has a limit of its own, and cannot start without one.
+    Required,
+    /// The cgroup only counts the sandbox's usage, toward the total.
+    Optional,
+}
 
 pub(super) struct Parent {
     /// The directory for each controller that the parent has. Under v2, all are the same.
@@ -35,21 +52,40 @@ pub(super) struct Parent {
 }
 
 impl Parent {
-    /// Returns the parent, and creates it if it is missing. An earlier failure stands unless `retry` is set.
-    pub(super) async fn get(daemon_program: &Path, retry: bool) -> Result<Arc<Self>> {
-        let mut found = FOUND.lock().await;
-        match &*found {
-            Some(Ok(parent)) if parent.exists() => return Ok(parent.clone()),
-            Some(Err(failure)) if !retry => return Err(failure.clone()),
-            _ => {}
+    /// Returns the parent, and creates it if it is missing.
+    pub(super) async fn get(daemon_program: &Path, need: Need) -> Result<Arc<Self>> {
+        let mut latest = LATEST.lock().await;
+        if let Some(Attempt { outcome, ended }) = &*latest {
+            let still_stands = match outcome {
+                Ok(parent) => parent.exists(),
+                Err(_) => need == Need::Optional && ended.elapsed() < RETRY_INTERVAL,
+            };
+            if still_stands {
+                return outcome.clone();
+            }
         }
-        let parent = Self::create(daemon_program).await.map(Arc::new);
-        found.insert(parent).clone()
+        let outcome = Self::create(daemon_program, need).await.map(Arc::new);
+        let has_warned = latest.as_ref().is_some_and(|last| last.outcome.is_err());
+        if let Err(failure) = &outcome
+            && !has_warned
+        {
+            tracing::warn!(
+                "a total memory limit for local sandboxes needs a cgroup, and {}",
+                failure.message
+            );
+        }
+        *latest = Some(Attempt {
+            outcome: outcome.clone(),
+            ended: Instant::now(),
+        });
+        outcome
     }
 
     /// Removes the parent, unless it still has a sandbox.
     pub(super) async fn remove_if_empty() {
-        if let Some(Ok(parent)) = FOUND.lock().await.as_ref() {
+        if let Some(attempt) = LATEST.lock().await.as_ref()
+            && let Ok(parent) = &attempt.outcome
+        {
             for directory in parent.directories.values() {
                 let _ = fs::remove_dir(directory);
             }
@@ -65,18 +101,20 @@ impl Parent {
         self.directories.values().all(|path| path.exists())
     }
 
-    async fn create(daemon_program: &Path) -> Result<Self> {
+    async fn create(daemon_program: &Path, need: Need) -> Result<Self> {
         if !systemd::is_running() {
-            return Self::beside_controller(
-                "use --image with --backend docker, or run sandboxctl as root",
-            );
+            return Self::beside_controller().map_err(|failure| {
+                failure.hint("use --image with --backend docker, or run sandboxctl as root")
+            });
         }
-        // An ordinary user's sandboxes stay within the limits that an administrator gave the service or the batch job.
-        if systemd::is_in_system_service() && !Uid::effective().is_root() {
-            return Self::beside_controller(
-                "the controller is part of a system service: give that Delegate=yes and DelegateSubgroup=controller, or use \
-                 --image with --backend docker",
-            );
+        // An administrator may have delegated a subtree to a service or, under v1, to a user. Sandboxes then stay within it.
+        let may_have_subtree = systemd::is_in_system_service() || !is_unified();
+        if may_have_subtree && !Uid::effective().is_root() {
+            let subtree = Self::beside_controller();
+            // A sandbox escapes the limits of its service or its batch job only to get limits of its own.
+            if subtree.is_ok() || need == Need::Optional {
+                return subtree;
+            }
         }
         Self::in_delegated_scope(daemon_program).await
     }
@@ -112,9 +150,9 @@ impl Parent {
     }
 
     /// Creates the parent in a subtree that no service manager will rearrange.
-    fn beside_controller(hint: &str) -> Result<Self> {
+    fn beside_controller() -> Result<Self> {
+        let own = directory_of(process::id(), "memory").unwrap_or_default();
         let directories = if is_unified() {
-            let own = directory_of(process::id(), "memory").unwrap_or_default();
             match own.ancestors().find(|path| can_have_children(path)) {
                 Some(base) => create_unified(base),
                 None => Ok(BTreeMap::new()),
@@ -122,14 +160,14 @@ impl Parent {
         } else {
             create_legacy(process::id())
         };
-        let directories = directories.map_err(|error| setup_error(error).hint(hint))?;
+        let directories = directories.map_err(setup_error)?;
         if directories.is_empty() {
-            return Err(no_cgroup().hint(hint));
+            return Err(no_cgroup());
         }
         if let Some(memory) = directories.get("memory")
             && files::memory_limit(memory).is_none()
         {
-            files::limit_memory(memory, total_memory_limit(memory)).map_err(setup_error)?;
+            files::limit_memory(memory, total_memory_limit(&own)).map_err(setup_error)?;
         }
         Ok(Self {
             directories,
@@ -202,7 +240,7 @@ fn create_legacy(pid: u32) -> io::Result<BTreeMap<&'static str, PathBuf>> {
     Ok(directories)
 }
 
-/// The most memory that all the sandboxes in `cgroup` may use together.
+/// The most memory that all sandboxes may use together, given the limits of `cgroup` and its ancestors.
 fn total_memory_limit(cgroup: &Path) -> u64 {
     let machine = nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |info| info.ram_total());
     let outer_limits = cgroup.ancestors().filter_map(files::memory_limit);
