@@ -22,6 +22,7 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --shell SHELL         The shell that runs scripts [default: bash, else sh]
   --keep-home           Leaves HOME as it is
   --bare                Creates no file but the working directory, and gives commands no default variables
+  --user-path           Appends ~/.local/bin and similar directories to the PATH of commands
   --shared-workspace    Drops root permanently, and forbids creating setuid files
   --emulate-root        Stays the only user, and makes changes of user and owner appear to succeed
   --broker-renames      Renames the directories that an overlay refuses to rename
@@ -41,6 +42,7 @@ pub(crate) struct Options {
     pub shell: Option<String>,
     pub keep_home: bool,
     pub bare: bool,
+    pub user_path: bool,
     pub shared_workspace: bool,
     pub emulate_root: bool,
     pub broker_renames: bool,
@@ -80,6 +82,7 @@ impl Options {
                 "--shell" => options.shell = Some(value()?.into()),
                 "--keep-home" => options.keep_home = true,
                 "--bare" => options.bare = true,
+                "--user-path" => options.user_path = true,
                 "--shared-workspace" => options.shared_workspace = true,
                 "--emulate-root" => options.emulate_root = true,
                 "--broker-renames" => options.broker_renames = true,

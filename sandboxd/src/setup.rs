@@ -26,6 +26,8 @@ pub(crate) struct DaemonContext {
     pub privileged: bool,
     /// Whether commands get only the variables that a container engine would give them.
     pub bare: bool,
+    /// Whether commands also find the programs that are installed in their home directory.
+    pub user_path: bool,
     pub workspace: PathBuf,
     pub workdir: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
@@ -87,6 +89,7 @@ impl DaemonContext {
             setup_error,
             privileged: Uid::effective().is_root() && !options.emulate_root,
             bare: options.bare,
+            user_path: options.user_path,
             workspace: resolve(&options.workspace)?,
             workdir: resolved_workdir.unwrap_or(workdir),
             shell: shell.unwrap_or_default(),

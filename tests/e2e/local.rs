@@ -63,7 +63,7 @@ fn the_users_own_rust_builds_a_program() {
             "--",
             "sh",
             "-c",
-            "cargo -q new --vcs none hello && cd hello && cargo -q run"
+            "cargo -q new --vcs none hello && cd hello && cargo -q install --debug --path . && hello"
         ])
         .ok(),
         "Hello, world!\n"

@@ -236,20 +236,26 @@ fn join(directories: &[PathBuf]) -> String {
 
 /// Returns the value of an environment variable as a command would see it, after `init`.
 async fn variable(name: &str, server: &LanguageServer, context: &DaemonContext) -> Result<String> {
-    if server.init.is_empty() {
+    let configured = |name: &str| {
         if let Some(value) = server.env.get(name) {
-            return Ok(value.clone());
+            return value.clone();
         }
         let inherited = context.env.get(OsStr::new(name));
-        return Ok(inherited
+        inherited
             .map(|value| value.to_string_lossy().into_owned())
-            .unwrap_or_default());
+            .unwrap_or_default()
+    };
+    if server.init.is_empty() {
+        return Ok(configured(name));
     }
+    let mut env = server.env.clone();
+    // A command's own PATH may end with directories that any command can write to.
+    env.insert("PATH".into(), configured("PATH"));
     let script = Some(format!(r#"printf '\n%s' "${{{name}-}}""#));
     let request = StartRequest {
         script,
         init: server.init.clone(),
-        env: server.env.clone(),
+        env,
         ..Default::default()
     };
     let (_, printed) = trial(request, context).await?;

@@ -17,7 +17,10 @@ use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, SealFlags};
 use sandboxd_proto::{Failure, INIT_STATUS_VARIABLE, Reason, Result, daemon::StartRequest};
 
-use super::protocol::{Credentials, Launch, Report};
+use super::{
+    protocol::{Credentials, Launch, Report},
+    user_path,
+};
 use crate::{setup::DaemonContext, users::User};
 
 /// The kernel takes no argument of 128 KiB or more.
@@ -168,6 +171,9 @@ fn environment(
     );
     if user.uid != context.user.uid {
         env.insert("HOME".into(), user.home.as_deref().unwrap_or("/").into());
+    }
+    if context.user_path {
+        user_path::append(&mut env, &context.workspace);
     }
     if let Some(name) = &user.name {
         env.insert("USER".into(), name.into());

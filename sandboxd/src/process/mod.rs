@@ -18,6 +18,7 @@ mod spool;
 mod streams;
 mod supervisor;
 mod tree;
+mod user_path;
 
 pub(crate) use freeze::{CLOCK, freeze, thaw, thaw_if_brief};
 pub(crate) use internal::{Events, spawn};

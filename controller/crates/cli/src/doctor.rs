@@ -5,12 +5,15 @@ use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::{Backends, backend::Probe};
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
-    Result,
+    Reason, Result,
     controller::{CreateRequest, Sandbox},
 };
 use serde_json::{Value, json};
 
-use super::{args::OutputOptions, display, sandboxes};
+use super::{args::OutputOptions, display, exec, sandboxes};
+
+/// Needs a shell, and programs on the PATH.
+const TRIAL_SCRIPT: &str = "env true";
 
 struct Finding {
     check: &'static str,
@@ -106,7 +109,7 @@ fn check_configuration(home: &Home) -> Result<String> {
     }
 }
 
-/// Runs a probe and, if it passes, its follow-ups.
+/// Runs a probe and, if its sandbox starts, its follow-ups.
 async fn run_probe(client: &Client, probe: Probe, findings: &mut Vec<Finding>) {
     let Probe {
         check,
@@ -115,29 +118,51 @@ async fn run_probe(client: &Client, probe: Probe, findings: &mut Vec<Finding>) {
         diagnose,
         follow_ups,
     } = probe;
-    let outcome = match create_and_remove(client, request).await {
-        Ok(sandbox) => Ok(success(&sandbox)),
-        Err(failure) => Err(diagnose(failure)),
+    let outcome = match try_sandbox(client, check, request).await {
+        Ok(trial) => trial.command.map(|()| success(&trial.sandbox)),
+        Err(failure) => {
+            let outcome = Err(diagnose(failure));
+            findings.push(Finding { check, outcome });
+            return;
+        }
     };
-    let has_passed = outcome.is_ok();
     findings.push(Finding { check, outcome });
-    if !has_passed {
-        return;
-    }
     for follow_up in follow_ups {
         Box::pin(run_probe(client, follow_up, findings)).await;
     }
 }
 
-async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<Sandbox> {
+/// A sandbox that has started.
+struct Trial {
+    sandbox: Sandbox,
+    /// The failure of its command, if it ran one.
+    command: Result<()>,
+}
+
+/// Creates a sandbox and removes it. A backend's own check also runs a command, unless an image brings the programs.
+async fn try_sandbox(client: &Client, check: &str, request: CreateRequest) -> Result<Trial> {
     let request = CreateRequest {
         ephemeral: true,
         ..request
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
     let (sandbox, _) = sandboxes::wait_until_ready(&mut stream, &|_| {}).await?;
+    let command = if check == sandbox.backend && sandbox.image.is_none() {
+        try_host_programs(client, &sandbox).await
+    } else {
+        Ok(())
+    };
     sandboxes::remove(client, sandbox.id.clone()).await?;
-    Ok(sandbox)
+    Ok(Trial { sandbox, command })
+}
+
+async fn try_host_programs(client: &Client, sandbox: &Sandbox) -> Result<()> {
+    let outcome = exec::try_script(client, &sandbox.id, TRIAL_SCRIPT).await;
+    outcome.map_err(|failure| {
+        Reason::Setup
+            .because(format!("sandboxes start, but the host's programs do not run in them: {}", failure.message))
+            .hint("use --image; or name the directories of the host's programs in a profile's `host_paths` and `env.PATH`")
+    })
 }
 
 fn print(findings: &[Finding], output: OutputOptions) {

@@ -37,6 +37,7 @@ const EXIT_NOT_FOUND: u8 = 127;
 const MAX_CAPTURED: usize = 64 << 20;
 /// How long to wait for the controller to accept a forwarded signal.
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
+const TRIAL_TIMEOUT_MS: u64 = 30_000;
 
 pub(crate) async fn run(client: &Client, backends: &Backends, args: Run) -> Result<u8> {
     let base = CreateRequest {
@@ -175,6 +176,36 @@ fn start_request(args: Exec) -> StartRequest {
         stdin: args.interactive,
         terminal: args.tty.then(terminal::size),
         ..StartRequest::default()
+    }
+}
+
+/// Runs a script, and fails with its output unless it succeeds.
+pub(crate) async fn try_script(client: &Client, sandbox: &str, script: &str) -> Result<()> {
+    let command = StartRequest {
+        script: Some(script.into()),
+        merge_output: true,
+        timeout_ms: TRIAL_TIMEOUT_MS,
+        ..StartRequest::default()
+    };
+    let request = ExecRequest {
+        sandbox: sandbox.into(),
+        command: Some(command),
+    };
+    let mut events = client.commands().exec(request).await?.into_inner();
+    let mut output = Vec::new();
+    loop {
+        match next_event(&mut events).await?.0 {
+            Event::Started(_) => {}
+            Event::Stdout(data) | Event::Stderr(data) => output.extend_from_slice(&data),
+            Event::Exit(exit) if exit.code == Some(0) => return Ok(()),
+            Event::Exit(exit) => {
+                return Err(Reason::Setup.because(format!(
+                    "`{script}` exited with {}: {}",
+                    exit_code(&Ok(exit)),
+                    String::from_utf8_lossy(&output).trim()
+                )));
+            }
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What `sandboxctl doctor` tries of this backend, and the fixes that it suggests.
 
-use std::{env, fs};
+use std::{env, fs, path::Path};
 
 use sandboxctl_config::BUILT_IN;
 use sandboxctl_images::SCRATCH;
@@ -11,10 +11,7 @@ use sandboxd_proto::{
     controller::{CreateRequest, Sandbox},
 };
 
-use crate::{
-    backend::NAME,
-    process::{apparmor_advice, restricted_by_apparmor},
-};
+use crate::{apparmor, backend::NAME};
 
 const MIN_KERNEL: [u32; 2] = [5, 14];
 
@@ -39,7 +36,7 @@ pub(crate) fn probe() -> Probe {
     Probe {
         check: NAME,
         request,
-        success: Box::new(|_| "sandboxes start".into()),
+        success: Box::new(|_| "sandboxes start and run commands".into()),
         diagnose: Box::new(diagnose),
         follow_ups: vec![
             image_probe(with_image),
@@ -88,23 +85,62 @@ fn diagnose(failure: Failure) -> Failure {
 }
 
 fn user_namespace_fix() -> String {
-    if restricted_by_apparmor() {
-        let advice = apparmor_advice(&env::current_exe().unwrap_or_default());
+    if sysctl("user/max_user_namespaces") == "0" {
+        return "user namespaces are turned off: sudo sysctl user.max_user_namespaces=15000".into();
+    }
+    if sysctl("kernel/unprivileged_userns_clone") == "0" {
+        return "user namespaces are for root only: sudo sysctl kernel.unprivileged_userns_clone=1"
+            .into();
+    }
+    if kernel_version()[..] < MIN_KERNEL[..] {
+        return "local sandboxes need Linux 5.14 or later; use --image with --backend docker"
+            .into();
+    }
+    if is_in_container() || !apparmor::restricts_user_namespaces() {
+        return container_fix();
+    }
+    if apparmor::restricts_this_process() {
+        let commands = apparmor::install_commands(&env::current_exe().unwrap_or_default());
         return format!(
-            "AppArmor keeps programs without a profile from using user namespaces. Give sandboxctl one:\n{advice}"
+            "AppArmor keeps programs without a profile from using user namespaces. Give sandboxctl one:\n\
+             {commands} && sandboxctl stop"
         );
     }
-    let fix = if sysctl("user/max_user_namespaces") == "0" {
-        "user namespaces are turned off: sudo sysctl user.max_user_namespaces=15000"
-    } else if sysctl("kernel/unprivileged_userns_clone") == "0" {
-        "user namespaces are for root only: sudo sysctl kernel.unprivileged_userns_clone=1"
-    } else if kernel_version()[..] < MIN_KERNEL[..] {
-        "local sandboxes need Linux 5.14 or later; use --image with --backend docker"
-    } else {
-        "inside a container, allow namespaces with --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
-         --security-opt systempaths=unconfined; or use --image with --backend docker"
+    "an AppArmor profile applies only to a controller that started after it was loaded: sandboxctl stop".into()
+}
+
+fn container_fix() -> String {
+    let options = |profile: &str| {
+        format!(
+            "--security-opt seccomp=unconfined --security-opt apparmor={profile} --security-opt systempaths=unconfined"
+        )
     };
-    fix.to_owned()
+    if !apparmor::restricts_user_namespaces() {
+        return format!(
+            "inside a container, allow namespaces with {}; or use --image with --backend docker",
+            options("unconfined")
+        );
+    }
+    // The engine's default profile forbids mounts, and the restriction applies to exactly those who have no profile.
+    let program = Path::new(apparmor::PACKAGED_PROGRAM);
+    format!(
+        "the host's AppArmor keeps unconfined containers from using user namespaces. Start this container with {}, \
+         after you have loaded that profile on the host:\n{}",
+        options(&apparmor::profile_name(program)),
+        apparmor::install_commands(program)
+    )
+}
+
+/// Looks for the marks that Docker, Podman, systemd's container interface and Kubernetes leave.
+fn is_in_container() -> bool {
+    let files = [
+        "/.dockerenv",
+        "/run/.containerenv",
+        "/run/systemd/container",
+    ];
+    let variables = ["container", "KUBERNETES_SERVICE_HOST"];
+    files.iter().any(|file| Path::new(file).exists())
+        || variables.iter().any(|name| env::var_os(name).is_some())
 }
 
 /// The major and the minor version.

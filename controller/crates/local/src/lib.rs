@@ -7,12 +7,14 @@
 //! plan its file system, and passes that plan to `sandboxd jail`. The result is a `DaemonProcess`, which a later controller finds
 //! again through a PID file.
 
+mod apparmor;
 mod backend;
 mod cgroup;
 mod doctor;
 mod host_user;
 mod jail;
 mod machine;
+mod nixos;
 mod process;
 mod resolve;
 mod settings;

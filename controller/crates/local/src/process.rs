@@ -9,6 +9,8 @@ use sandboxctl_sandbox::backend::state_write_error;
 use sandboxd_proto::{Detail, Failure, Reason, Result, daemon::Jail};
 use tokio::io::{AsyncWriteExt, Interest, unix::AsyncFd};
 
+use crate::apparmor;
+
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
@@ -124,29 +126,9 @@ fn identity(pid: Pid) -> Option<String> {
 fn jail_error(stderr: &str) -> Failure {
     let mut failure = Failure::from_printed(Reason::Setup, stderr).detail(Detail::JailFailed);
     failure.message = format!("cannot start a local sandbox: {}", failure.message);
-    if restricted_by_apparmor() {
+    if apparmor::restricts_this_process() {
         return failure
             .hint("AppArmor limits user namespaces here; `sandboxctl doctor` has the fix");
     }
     failure.default_hint("`sandboxctl doctor` says how to mend this")
-}
-
-/// Ubuntu lets an ordinary user's program use a user namespace only if it has a profile that says so.
-pub(crate) fn restricted_by_apparmor() -> bool {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    !nix::unistd::geteuid().is_root()
-        && read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns").trim() == "1"
-        && read("/proc/self/attr/current").trim() == "unconfined"
-}
-
-/// The commands that give `program`, and the daemon that it runs, an AppArmor profile that allows user namespaces.
-pub(crate) fn apparmor_advice(program: &Path) -> String {
-    format!(
-        "sudo tee /etc/apparmor.d/sandboxctl <<'END'\n\
-         abi <abi/4.0>,\n\
-         profile sandboxctl {:?} flags=(unconfined) {{\n  userns,\n}}\n\
-         END\n\
-         sudo apparmor_parser -r /etc/apparmor.d/sandboxctl && sandboxctl stop",
-        program.display().to_string(),
-    )
 }

@@ -211,7 +211,7 @@ fn choose_user(
     Ok(())
 }
 
-fn is_root(user: &str) -> bool {
+pub(crate) fn is_root(user: &str) -> bool {
     user.split(':').all(|part| ["0", "root"].contains(&part))
 }
 

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     backend::NAME,
-    jail,
+    jail, nixos,
     settings::{LocalSettings, Share},
     symlinks, venv,
 };
@@ -144,7 +144,7 @@ impl Toolchains {
     async fn add(&mut self, toolchain: Toolchain, host_env: &Variables, host: &Host) -> Result<()> {
         let program = find_program(toolchain, host_env).await?;
         if let Some(directory) = program.parent()
-            && !env::split_paths(jail::PATH).any(|default| default == directory)
+            && !env::split_paths(&jail::default_path()).any(|default| default == directory)
         {
             self.directories.push(directory.to_owned());
         }
@@ -181,6 +181,7 @@ impl Toolchains {
 
     fn share(&mut self, path: PathBuf, host: &Host) -> Result<()> {
         let is_visible = is_system(&path)
+            || nixos::is_visible(&path)
             || self
                 .shares
                 .iter()
@@ -196,18 +197,27 @@ impl Toolchains {
 
     fn environment(&self) -> Variables {
         let mut variables = self.variables.clone();
-        if !self.directories.is_empty() {
-            let directories: Vec<_> = self
-                .directories
-                .iter()
-                .map(|directory| directory.to_string_lossy())
-                .collect();
-            variables.insert(
-                "PATH".into(),
-                format!("{}:{}", directories.join(":"), jail::PATH),
-            );
+        if let Some(path) = self.path() {
+            variables.insert("PATH".into(), path);
         }
         variables
+    }
+
+    /// The sandbox's PATH, if the toolchains add to the default one.
+    pub(crate) fn path(&self) -> Option<String> {
+        if self.directories.is_empty() {
+            return None;
+        }
+        let directories: Vec<_> = self
+            .directories
+            .iter()
+            .map(|directory| directory.to_string_lossy())
+            .collect();
+        Some(format!(
+            "{}:{}",
+            directories.join(":"),
+            jail::default_path()
+        ))
     }
 }
 

@@ -19,11 +19,10 @@ use sandboxd_proto::{
 use super::{
     Parts, hosts_file, hosts_path,
     nodes::{bind_read_only, bind_writable, node},
+    sysfs,
 };
 use crate::settings::ImageSettings;
 
-/// Numerical libraries read the processors' layout here.
-const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 /// apt checks that it has really become its own user, unless that user is root.
 const APT_AS_ROOT: &str = "APT::Sandbox::User \"root\";\n";
 
@@ -107,9 +106,7 @@ pub(super) fn nodes(parts: &Parts<'_>, image: &ImageSettings) -> Result<Vec<Node
         write_readable(&run_dir.join("apt.conf"), APT_AS_ROOT).map_err(state_write_error)?;
     }
     nodes.push(node("/sys", Kind::Cover(true)));
-    if Path::new(CPU_TOPOLOGY).is_dir() {
-        nodes.push(bind_read_only(CPU_TOPOLOGY, CPU_TOPOLOGY));
-    }
+    nodes.extend(sysfs::nodes());
     Ok(nodes)
 }
 

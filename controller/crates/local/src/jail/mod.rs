@@ -5,19 +5,21 @@
 mod host_root;
 mod image_root;
 mod nodes;
+mod sysfs;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
 use nix::unistd::Uid;
 use sandboxctl_layers::{Owners, Stack};
-use sandboxctl_sandbox::backend::{DEFAULT_PIDS, HOME, RUN, SandboxContext, hosts_file};
+use sandboxctl_sandbox::backend::{DEFAULT_PIDS, RUN, SandboxContext, hosts_file};
 use sandboxd_proto::{
     Result,
     daemon::{Ids, Jail, Node, Overlay, node::Kind},
 };
 
+pub(crate) use self::host_root::default_path;
 use self::nodes::{Access, bind, bind_read_only, bind_share, node, path_string};
-use crate::{cgroup::Cgroup, settings::LocalSettings};
+use crate::{cgroup::Cgroup, resolve::is_root, settings::LocalSettings, toolchains::Toolchains};
 
 /// The one user of a sandbox without an image.
 const USER: Ids = Ids {
@@ -59,6 +61,9 @@ impl Parts<'_> {
             Some(image) => image_root::daemon_command(self, image),
             None => spec.daemon_command(),
         };
+        if self.needs_user_path() {
+            argv.push("--user-path".into());
+        }
         // A process can have only one broker, and a mounted directory's guard is one.
         let brokers_renames = self.has_overlay() && spec.mount.is_none();
         if brokers_renames {
@@ -85,6 +90,18 @@ impl Parts<'_> {
         })
     }
 
+    /// Whether commands can install programs only in their home directory. A PATH that the operator chose stays as it is.
+    fn needs_user_path(&self) -> bool {
+        let spec = &self.sandbox.spec;
+        let toolchains_path = self.settings.toolchains.as_ref().and_then(Toolchains::path);
+        if spec.env.get("PATH") != toolchains_path.as_ref() {
+            return false;
+        }
+        let is_root = spec.user.as_deref().is_none_or(is_root);
+        let image = self.settings.image.as_ref();
+        image.is_none_or(|image| image.read_only_root || !is_root)
+    }
+
     fn has_overlay(&self) -> bool {
         self.settings.image.is_some() || self.stack.len() > 1
     }
@@ -102,9 +119,7 @@ impl Parts<'_> {
     fn environment(&self) -> BTreeMap<String, String> {
         let mut env = match &self.settings.image {
             Some(image) => image_root::default_environment(self, image),
-            None => [("HOME", HOME), ("LANG", "C.UTF-8"), ("PATH", PATH)]
-                .map(|(name, value)| (name.to_owned(), value.to_owned()))
-                .into(),
+            None => host_root::default_environment(self),
         };
         env.extend(self.sandbox.spec.env.clone());
         env

@@ -155,7 +155,7 @@ pub struct Probe {
     pub success: Box<dyn Fn(&Sandbox) -> String>,
     /// Adds context or a fix to the failure if it does not.
     pub diagnose: Box<dyn Fn(Failure) -> Failure>,
-    /// Checks to make only if this one passes.
+    /// Checks to make only if this one's sandbox starts.
     pub follow_ups: Vec<Probe>,
 }
 
