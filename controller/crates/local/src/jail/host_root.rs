@@ -212,7 +212,7 @@ fn private_keys(directory: &Path) -> Vec<PathBuf> {
             keys.extend(private_keys(&entry.path()));
         } else if kind.is_file()
             && let Ok(content) = fs::read(entry.path())
-            && String::from_utf8_lossy(&content).contains("PRIVATE KEY-----")
+            && memchr::memmem::find(&content, b"PRIVATE KEY-----").is_some()
         {
             keys.push(entry.path());
         }
