@@ -29,6 +29,7 @@ mod search;
 mod seccomp;
 mod serve;
 mod setup;
+mod shutdown;
 mod tunnel;
 mod users;
 

@@ -43,6 +43,7 @@ use crate::{
     search::Search,
     seccomp,
     setup::DaemonContext,
+    shutdown,
     tunnel::Tunnels,
 };
 
@@ -57,6 +58,11 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let listener = match &options.listen {
         Some(address) => Some(DaemonListener::bind(address.clone(), &options)?),
         None => None,
+    };
+    // A standalone daemon ends on any SIGTERM, which its listener handles.
+    let signals = match listener {
+        Some(_) => None,
+        None => shutdown::watch(),
     };
     let mut context = DaemonContext::prepare(&options).map(Arc::new);
     // Changing user resets the dumpable flag, so this must follow `prepare`.
@@ -91,10 +97,13 @@ pub(crate) fn run(options: Options) -> Result<()> {
         .map_err(|error| Failure::io("start the daemon", error))?;
     match listener {
         Some(listener) => runtime.block_on(serve_clients(listener, context?)),
-        None => {
-            runtime.block_on(serve_controller(&options, context, guard));
-            Ok(())
-        }
+        // Calls are served during a shutdown, so that the controller learns how its commands ended.
+        None => runtime.block_on(async {
+            tokio::select! {
+                () = serve_controller(&options, context, guard) => Ok(()),
+                failure = shutdown::on_sigterm(signals) => Err(failure),
+            }
+        }),
     }
 }
 

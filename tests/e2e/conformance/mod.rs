@@ -10,4 +10,5 @@ mod notebooks;
 mod output;
 mod search;
 mod shell;
+mod shutdown;
 mod snapshots;

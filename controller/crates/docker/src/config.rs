@@ -52,7 +52,7 @@ pub(crate) fn create_body(
             test: Some(vec!["NONE".into()]),
             ..Default::default()
         }),
-        stop_signal: Some("SIGKILL".into()),
+        stop_signal: Some("SIGTERM".into()),
         // Disabling the network halves the time to start, and leaves /etc/hosts for us to supply.
         network_disabled: Some(transport == Transport::SharedSocket),
         host_config: Some(host_config(sandbox, settings, engine, transport)?),
