@@ -1,6 +1,8 @@
-//! The CPU time and the memory that a sandbox has used, as its cgroups count them.
+//! The CPU time and the memory that a sandbox or a command has used.
 
 use std::{fs, path::Path, time::Duration};
+
+use crate::daemon::{Exit, GetUsageResponse};
 
 /// A value is `None` where nothing counts it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +38,41 @@ impl ResourceUsage {
         Self {
             cpu_time: times.reduce(Duration::saturating_add),
             peak_memory: self.peak_memory.max(later.peak_memory),
+        }
+    }
+
+    pub fn is_complete(self) -> bool {
+        self.cpu_time.is_some() && self.peak_memory.is_some()
+    }
+
+    /// Takes each unknown value from `fallback`.
+    #[must_use]
+    pub fn or(self, fallback: Self) -> Self {
+        Self {
+            cpu_time: self.cpu_time.or(fallback.cpu_time),
+            peak_memory: self.peak_memory.or(fallback.peak_memory),
+        }
+    }
+
+    pub fn cpu_time_ms(self) -> Option<u64> {
+        self.cpu_time?.as_millis().try_into().ok()
+    }
+}
+
+impl From<&Exit> for ResourceUsage {
+    fn from(exit: &Exit) -> Self {
+        Self {
+            cpu_time: exit.cpu_time_ms.map(Duration::from_millis),
+            peak_memory: exit.peak_memory_bytes,
+        }
+    }
+}
+
+impl From<GetUsageResponse> for ResourceUsage {
+    fn from(response: GetUsageResponse) -> Self {
+        Self {
+            cpu_time: response.cpu_time_ms.map(Duration::from_millis),
+            peak_memory: response.peak_memory_bytes,
         }
     }
 }

@@ -31,6 +31,7 @@ mod serve;
 mod setup;
 mod shutdown;
 mod tunnel;
+mod usage;
 mod users;
 
 use std::{env, process::ExitCode};

@@ -11,7 +11,8 @@ use std::{
 use sandboxd_proto::{
     Failure, PROTOCOL_VERSION, Result,
     daemon::{
-        FreezeRequest, FreezeResponse, HelloRequest, HelloResponse, SetDeadlineRequest,
+        FreezeRequest, FreezeResponse, GetUsageRequest, GetUsageResponse, HelloRequest,
+        HelloResponse, MeasureDiskRequest, MeasureDiskResponse, SetDeadlineRequest,
         SetDeadlineResponse,
         archive_service_server::ArchiveServiceServer,
         daemon_service_server::{DaemonService, DaemonServiceServer},
@@ -45,6 +46,7 @@ use crate::{
     setup::DaemonContext,
     shutdown,
     tunnel::Tunnels,
+    usage,
 };
 
 /// How long a daemon that must end with its controller waits for the first connection.
@@ -260,5 +262,24 @@ impl DaemonService for DaemonControl {
         renames::wait_until_settled().await;
         let idle = process::is_idle() && !has_shared_memory();
         Ok(Response::new(FreezeResponse { idle }))
+    }
+
+    async fn get_usage(
+        &self,
+        _: Request<GetUsageRequest>,
+    ) -> Result<Response<GetUsageResponse>, Status> {
+        let usage = blocking::run(|| Ok(usage::resources())).await?;
+        Ok(Response::new(usage))
+    }
+
+    async fn measure_disk(
+        &self,
+        request: Request<MeasureDiskRequest>,
+    ) -> Result<Response<MeasureDiskResponse>, Status> {
+        let context = self.context.clone()?;
+        let paths = request.get_ref().directories.iter();
+        let directories = paths.map(|path| context.workspace.join(path)).collect();
+        let bytes = blocking::run(|| usage::disk(directories)).await?;
+        Ok(Response::new(MeasureDiskResponse { bytes }))
     }
 }

@@ -186,7 +186,11 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
         sandbox.sh(&format!("curl -s http://files.example.com:{port}/")),
         "through the tunnel"
     );
-    let facts = sandbox.facts();
+    sandbox.sh("head -c 3000000 /dev/urandom >large; ln large linked");
+    let facts = sandbox.inspect();
+    let disk_used = facts["disk_used_bytes"].as_u64().unwrap();
+    assert!((3_000_000..4_000_000).contains(&disk_used), "{facts}");
+    assert!(facts["cpu_time_ms"].is_u64(), "{facts}");
     assert_eq!(
         [&facts["backend"], &facts["state"], &facts["workspace"]],
         ["attached", "running", workspace.to_str().unwrap()]

@@ -23,6 +23,16 @@ from sandboxctl import _archives, errors
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+def test_usage_is_reported_for_a_command_and_on_request_for_the_sandbox():
+    with sandboxctl.connect().create() as box:
+        result = box.exec("dd if=/dev/zero of=/dev/null bs=64M count=4").check()
+        assert result.cpu_time_ms > 0 and 63 << 20 < result.peak_memory_bytes < 80 << 20
+        assert not box.info().HasField("cpu_time_ms")
+        total = box.info(usage=True)
+        assert total.cpu_time_ms >= result.cpu_time_ms and total.peak_memory_bytes > 63 << 20
+        assert box.exec("kill -9 $PPID; sleep 4321").cpu_time_ms is None
+
+
 def test_commands_give_their_output_and_how_they_ended():
     with sandboxctl.connect().create(env={"A": "é"}) as box:
         result = box.exec("echo $A $B; printf '\\377' >&2; exit 3", env={"B": "b"})

@@ -103,8 +103,17 @@ impl Sandbox {
         self.sh("for p in /proc/[0-9]*; do tr '\\0' ' ' <$p/cmdline; echo; done 2>/dev/null")
     }
 
-    pub fn facts(&self) -> Value {
+    pub fn inspect(&self) -> Value {
         self.rig.run(&["inspect", "--json", &self.id]).json()
+    }
+
+    /// Like [`Self::inspect`], without the usage, which changes by itself.
+    pub fn facts(&self) -> Value {
+        let mut facts = self.inspect();
+        for field in ["cpu_time_ms", "peak_memory_bytes", "disk_used_bytes"] {
+            facts[field].take();
+        }
+        facts
     }
 
     /// Puts files in the working directory. It needs no shell.

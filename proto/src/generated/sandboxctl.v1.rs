@@ -4801,6 +4801,12 @@ pub struct HistoryEntry {
     /// How much of the entry end users see: `hidden`, `status` or `full`. Absent for commands, which end users never see.
     #[prost(string, optional, tag = "16")]
     pub activity: ::core::option::Option<::prost::alloc::string::String>,
+    /// For `exec` and `bash`, the command's CPU time, as in `sandboxd.v1.Exit`. Absent if unknown.
+    #[prost(uint64, optional, tag = "17")]
+    pub cpu_time_ms: ::core::option::Option<u64>,
+    /// For `exec` and `bash`, the command's peak memory, as in `sandboxd.v1.Exit`. Absent if unknown.
+    #[prost(uint64, optional, tag = "18")]
+    pub peak_memory_bytes: ::core::option::Option<u64>,
 }
 /// A request to stream changes to the history.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -6853,6 +6859,16 @@ pub struct Sandbox {
     /// controller is root), `subuid` (the subordinate IDs of the controller's user) or `emulated` (root is the only user).
     #[prost(string, optional, tag = "36")]
     pub user_mode: ::core::option::Option<::prost::alloc::string::String>,
+    /// The user and system CPU time that the sandbox has used. This and the next two fields are set only by an `Inspect`
+    /// with `usage`, and are absent if unknown.
+    #[prost(uint64, optional, tag = "37")]
+    pub cpu_time_ms: ::core::option::Option<u64>,
+    /// The most memory that the sandbox has held at once, or without a cgroup, the most that any one process has.
+    #[prost(uint64, optional, tag = "38")]
+    pub peak_memory_bytes: ::core::option::Option<u64>,
+    /// The disk space that the sandbox has taken.
+    #[prost(uint64, optional, tag = "39")]
+    pub disk_used_bytes: ::core::option::Option<u64>,
 }
 /// A backend's warning that a workspace is not stored durably.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -6894,6 +6910,9 @@ pub struct InspectRequest {
     /// The sandbox's name or ID.
     #[prost(string, tag = "1")]
     pub sandbox: ::prost::alloc::string::String,
+    /// Whether to also measure the sandbox's resource usage, which may walk all its files. This does not start it.
+    #[prost(bool, tag = "2")]
+    pub usage: bool,
 }
 /// The result of `Inspect`.
 #[derive(Clone, PartialEq, ::prost::Message)]

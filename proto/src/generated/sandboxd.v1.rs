@@ -99,6 +99,13 @@ pub struct Exit {
     /// The number of processes and threads in the sandbox when the command failed or timed out. Zero if not counted.
     #[prost(uint32, tag = "7")]
     pub tasks: u32,
+    /// The user and system CPU time of the command and of its descendants that have exited. In a `Process`, this and
+    /// `peak_memory_bytes` are updated once the last descendant has exited. Absent if unknown.
+    #[prost(uint64, optional, tag = "8")]
+    pub cpu_time_ms: ::core::option::Option<u64>,
+    /// The largest resident set that any one of those processes had. Absent if unknown.
+    #[prost(uint64, optional, tag = "9")]
+    pub peak_memory_bytes: ::core::option::Option<u64>,
 }
 /// A request to write to a process's standard input.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -3337,6 +3344,34 @@ pub struct FreezeResponse {
     #[prost(bool, tag = "1")]
     pub idle: bool,
 }
+/// A request for the sandbox's resource usage.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GetUsageRequest {}
+/// What the sandbox has used, as its cgroup counts it. Without a cgroup of its own, the daemon adds up its processes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GetUsageResponse {
+    /// The user and system CPU time. Absent if unknown.
+    #[prost(uint64, optional, tag = "1")]
+    pub cpu_time_ms: ::core::option::Option<u64>,
+    /// The cgroup's peak, which includes the page cache, or else the largest resident set of any one process. Absent if
+    /// unknown.
+    #[prost(uint64, optional, tag = "2")]
+    pub peak_memory_bytes: ::core::option::Option<u64>,
+}
+/// A request to measure directories.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct MeasureDiskRequest {
+    /// The directories. A relative path starts at the workspace.
+    #[prost(string, repeated, tag = "1")]
+    pub directories: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// The result of `MeasureDisk`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct MeasureDiskResponse {
+    /// The disk space that the directories' contents take.
+    #[prost(uint64, tag = "1")]
+    pub bytes: u64,
+}
 /// Generated client implementations.
 pub mod daemon_service_client {
     #![allow(
@@ -3489,6 +3524,56 @@ pub mod daemon_service_client {
                 .insert(GrpcMethod::new("sandboxd.v1.DaemonService", "Freeze"));
             self.inner.unary(req, path, codec).await
         }
+        /// Returns the CPU time and the peak memory of the whole sandbox since the daemon started.
+        pub async fn get_usage(
+            &mut self,
+            request: impl tonic::IntoRequest<super::GetUsageRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::GetUsageResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.DaemonService/GetUsage",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.DaemonService", "GetUsage"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Adds up the disk space of directories. This walks all their files.
+        pub async fn measure_disk(
+            &mut self,
+            request: impl tonic::IntoRequest<super::MeasureDiskRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::MeasureDiskResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.DaemonService/MeasureDisk",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.DaemonService", "MeasureDisk"));
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -3524,6 +3609,22 @@ pub mod daemon_service_server {
             &self,
             request: tonic::Request<super::FreezeRequest>,
         ) -> std::result::Result<tonic::Response<super::FreezeResponse>, tonic::Status>;
+        /// Returns the CPU time and the peak memory of the whole sandbox since the daemon started.
+        async fn get_usage(
+            &self,
+            request: tonic::Request<super::GetUsageRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::GetUsageResponse>,
+            tonic::Status,
+        >;
+        /// Adds up the disk space of directories. This walks all their files.
+        async fn measure_disk(
+            &self,
+            request: tonic::Request<super::MeasureDiskRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::MeasureDiskResponse>,
+            tonic::Status,
+        >;
     }
     /// Describes and controls the daemon process.
     #[derive(Debug)]
@@ -3721,6 +3822,96 @@ pub mod daemon_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = FreezeSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxd.v1.DaemonService/GetUsage" => {
+                    #[allow(non_camel_case_types)]
+                    struct GetUsageSvc<T: DaemonService>(pub Arc<T>);
+                    impl<
+                        T: DaemonService,
+                    > tonic::server::UnaryService<super::GetUsageRequest>
+                    for GetUsageSvc<T> {
+                        type Response = super::GetUsageResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::GetUsageRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as DaemonService>::get_usage(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = GetUsageSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxd.v1.DaemonService/MeasureDisk" => {
+                    #[allow(non_camel_case_types)]
+                    struct MeasureDiskSvc<T: DaemonService>(pub Arc<T>);
+                    impl<
+                        T: DaemonService,
+                    > tonic::server::UnaryService<super::MeasureDiskRequest>
+                    for MeasureDiskSvc<T> {
+                        type Response = super::MeasureDiskResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::MeasureDiskRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as DaemonService>::measure_disk(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = MeasureDiskSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(

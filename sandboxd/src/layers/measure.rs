@@ -1,6 +1,6 @@
-//! Adds up the disk space of a layer.
+//! Adds up the disk space of a layer, or of any directory.
 
-use std::{collections::HashSet, io, os::fd::OwnedFd};
+use std::{collections::HashSet, ffi::CStr, io, os::fd::OwnedFd, path::Path};
 
 use rustix::fs::{self, AtFlags, CWD, FileType};
 use sandboxd_archive::{MAX_DEPTH, list_names};
@@ -11,10 +11,14 @@ use super::{files::open_directory, files_of};
 /// The unit of `st_blocks`.
 const BLOCK_BYTES: u64 = 512;
 
-/// Leaves out whatever is nested more than [`MAX_DEPTH`] deep.
 pub(super) fn measure(layer: &str) -> io::Result<LayerReport> {
+    measure_directory(&files_of(layer))
+}
+
+/// Leaves out whatever is nested more than [`MAX_DEPTH`] deep, and whatever is deleted during the walk.
+pub(crate) fn measure_directory(path: &Path) -> io::Result<LayerReport> {
     let mut total = Total::default();
-    total.add_directory(&open_directory(CWD, files_of(layer))?, 0)?;
+    total.add_directory(&open_directory(CWD, path)?, 0)?;
     Ok(total.report)
 }
 
@@ -28,15 +32,23 @@ struct Total {
 impl Total {
     fn add_directory(&mut self, directory: &OwnedFd, depth: usize) -> io::Result<()> {
         for name in list_names(directory)? {
-            let stat = fs::statat(directory, &name, AtFlags::SYMLINK_NOFOLLOW)?;
-            let is_directory = FileType::from_raw_mode(stat.st_mode).is_dir();
-            self.report.entries += 1;
-            if is_directory || stat.st_nlink == 1 || self.counted.insert(stat.st_ino) {
-                self.report.bytes += stat.st_blocks as u64 * BLOCK_BYTES;
+            match self.add_entry(directory, &name, depth) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                added => added?,
             }
-            if is_directory && depth < MAX_DEPTH {
-                self.add_directory(&open_directory(directory, &name)?, depth + 1)?;
-            }
+        }
+        Ok(())
+    }
+
+    fn add_entry(&mut self, directory: &OwnedFd, name: &CStr, depth: usize) -> io::Result<()> {
+        let stat = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        let is_directory = FileType::from_raw_mode(stat.st_mode).is_dir();
+        self.report.entries += 1;
+        if is_directory || stat.st_nlink == 1 || self.counted.insert(stat.st_ino) {
+            self.report.bytes += stat.st_blocks as u64 * BLOCK_BYTES;
+        }
+        if is_directory && depth < MAX_DEPTH {
+            self.add_directory(&open_directory(directory, name)?, depth + 1)?;
         }
         Ok(())
     }

@@ -28,6 +28,7 @@ use sandboxd_proto::{
     layers::FILES,
 };
 
+pub(crate) use self::measure::measure_directory;
 use crate::{
     jail::{Step, overlay, users},
     renames,

@@ -18,9 +18,11 @@ mod spool;
 mod streams;
 mod supervisor;
 mod tree;
+mod usage;
 
 pub(crate) use freeze::{CLOCK, freeze, thaw, thaw_if_brief};
 pub(crate) use internal::{Events, spawn};
 pub(crate) use pool::terminate_all;
 pub(crate) use service::{Processes, is_idle};
 pub(crate) use supervisor::{become_init, supervise};
+pub(crate) use usage::total_usage;

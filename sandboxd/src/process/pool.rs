@@ -16,6 +16,7 @@ use std::{
 use nix::{sys::signal::Signal, unistd::Pid};
 use prost::Message;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use sandboxd_proto::usage::ResourceUsage;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
@@ -23,8 +24,8 @@ use tokio::{
 };
 
 use super::{
-    protocol::{Launch, MAX_DESCRIPTORS, Report},
-    tree,
+    protocol::{Launch, MAX_DESCRIPTORS, Report, Rusage},
+    tree, usage,
 };
 use crate::lock;
 
@@ -36,6 +37,9 @@ const SURPLUS_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const GRACE_PERIOD: Duration = Duration::from_millis(500);
 /// How long to wait for a killed tree. A process in uninterruptible sleep cannot be killed.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A supervisor is not reused after a larger launch. A command's peak memory starts at its supervisor's, so each later
+/// command would report the memory that this launch took.
+const MAX_REUSABLE_LAUNCH: usize = 256 * 1024;
 
 /// Oldest first.
 static IDLE: Mutex<Vec<IdleSupervisor>> = Mutex::new(Vec::new());
@@ -57,6 +61,9 @@ pub(super) struct Supervisor {
     pub tree_empty: bool,
     /// The supervisor itself was killed.
     pub killed: bool,
+    /// What the command's processes that have exited have used.
+    usage: Rusage,
+    reusable: bool,
 }
 
 /// Starts a supervisor for the next command, unless one is idle. If that fails, the next launch tries again.
@@ -131,11 +138,14 @@ impl Supervisor {
             status: None,
             tree_empty: false,
             killed: false,
+            usage: Rusage::ZERO,
+            reusable: true,
         })
     }
 
     async fn send(&mut self, message: &[u8], descriptors: &[OwnedFd]) -> io::Result<()> {
         self.wake();
+        self.reusable = message.len() <= MAX_REUSABLE_LAUNCH;
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         let length = message.len().to_ne_bytes();
         let send_with_descriptors = || {
@@ -163,7 +173,7 @@ impl Supervisor {
     /// Returns the next report, or `None` if the supervisor is gone. Cancel-safe: a report is written and read in one
     /// piece.
     async fn receive(&mut self) -> Option<Report> {
-        let mut report = [0; 5];
+        let mut report = [0; Report::BYTES];
         loop {
             match time::timeout(Duration::from_secs(1), self.socket.read(&mut report)).await {
                 Ok(Ok(length)) if length == report.len() => return Some(Report::decode(report)),
@@ -181,11 +191,19 @@ impl Supervisor {
     /// Waits for the next change to `status`, `tree_empty` or `killed`.
     pub(super) async fn next_report(&mut self) {
         match self.receive().await {
-            Some(Report::Exited(status)) => {
+            Some(Report::Exited(status, usage)) => {
+                self.add_usage(usage);
                 self.status = Some(status);
                 self.tree_empty = true;
             }
-            Some(Report::ExitedLeavingChildren(status)) => self.status = Some(status),
+            Some(Report::ExitedLeavingChildren(status, usage)) => {
+                self.add_usage(usage);
+                self.status = Some(status);
+            }
+            Some(Report::Empty(usage)) => {
+                self.add_usage(usage);
+                self.tree_empty = true;
+            }
             Some(_) => self.tree_empty = true,
             None => {
                 self.tree_empty = true;
@@ -197,6 +215,19 @@ impl Supervisor {
                 tree::kill(Pid::this(), &known);
             }
         }
+    }
+
+    fn add_usage(&mut self, usage: Rusage) {
+        self.usage.add(usage);
+        usage::add_reaped(usage);
+    }
+
+    /// What the command has used. That is unknown until it has been reaped, and if its supervisor was killed.
+    pub(super) fn usage(&self) -> ResourceUsage {
+        if self.killed || self.status.is_none() {
+            return ResourceUsage::default();
+        }
+        self.usage.into()
     }
 
     /// Sends SIGTERM to the command and its descendants, then SIGKILL after the grace period.
@@ -221,9 +252,10 @@ impl Supervisor {
 
     /// Returns the supervisor to the pool, once its command's tree is empty.
     pub(super) fn release(mut self) {
-        if self.killed {
+        if self.killed || !self.reusable {
             return;
         }
+        self.usage = Rusage::ZERO;
         self.status = None;
         self.tree_empty = false;
         let mut idle = lock(&IDLE);

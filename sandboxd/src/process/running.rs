@@ -151,6 +151,7 @@ impl Driver {
             Vec::new()
         };
         let status = self.supervisor.status.map(ExitStatus::from_raw);
+        let usage = self.supervisor.usage();
         let exit = Exit {
             code: status.and_then(|status| status.code()),
             signal: status.map_or(Some(libc::SIGKILL), |status| status.signal()),
@@ -159,6 +160,8 @@ impl Driver {
             left_children: !self.supervisor.tree_empty,
             supervisor_killed: self.supervisor.killed,
             tasks,
+            cpu_time_ms: usage.cpu_time_ms(),
+            peak_memory_bytes: usage.peak_memory,
         };
         final_events.extend(self.outputs.drain());
         if caller.is_some() {
@@ -223,11 +226,16 @@ impl Driver {
                 self.process.spool_event(event);
             }
         }
+        let usage = self.supervisor.usage();
         self.supervisor.release();
         lock(&self.process.input).take();
-        self.process
-            .state
-            .send_modify(|state| state.finished = true);
+        self.process.state.send_modify(|state| {
+            state.finished = true;
+            if let Some(exit) = &mut state.exit {
+                exit.cpu_time_ms = usage.cpu_time_ms();
+                exit.peak_memory_bytes = usage.peak_memory;
+            }
+        });
     }
 
     /// Forwards output until `done`, or until the tree is empty. Terminates the tree on a timeout, on a kill request,

@@ -12,6 +12,7 @@ use std::{
         unix::net::UnixStream,
     },
     ptr,
+    time::Duration,
 };
 
 use nix::{
@@ -29,7 +30,7 @@ use rustix::{
 };
 use sandboxd_proto::{Failure, Result};
 
-use super::protocol::{Launch, MAX_DESCRIPTORS, Report};
+use super::protocol::{Launch, MAX_DESCRIPTORS, Report, Rusage};
 
 /// Makes this process adopt orphans, and has the kernel reap them.
 pub(crate) fn become_init() -> Result<()> {
@@ -132,22 +133,46 @@ fn receive(daemon: &mut UnixStream) -> io::Result<Option<(Launch, Vec<OwnedFd>)>
 
 /// Reaps until no child is left, and reports the end of `leader` on the way.
 fn reap(leader: i32, daemon: &mut UnixStream) -> io::Result<()> {
+    let mut usage = Rusage::ZERO;
     let status = loop {
-        match rustix::process::wait(WaitOptions::empty())? {
-            Some((child, status)) if child.as_raw_pid() == leader => break status.as_raw(),
+        match wait(0, &mut usage)? {
+            Some((child, status)) if child == leader => break status,
             _ => {}
         }
     };
     loop {
-        match rustix::process::wait(WaitOptions::NOHANG) {
+        match wait(libc::WNOHANG, &mut usage) {
             Ok(Some(_)) => {}
             Ok(None) => break,
-            Err(_) => return daemon.write_all(&Report::Exited(status).encode()),
+            Err(_) => return daemon.write_all(&Report::Exited(status, usage).encode()),
         }
     }
-    daemon.write_all(&Report::ExitedLeavingChildren(status).encode())?;
-    while rustix::process::wait(WaitOptions::empty()).is_ok() {}
-    daemon.write_all(&Report::Empty.encode())
+    daemon.write_all(&Report::ExitedLeavingChildren(status, usage).encode())?;
+    let mut usage = Rusage::ZERO;
+    while wait(0, &mut usage).is_ok() {}
+    daemon.write_all(&Report::Empty(usage).encode())
+}
+
+/// Reaps one child, and returns its PID and wait status. Adds what it and its own reaped children have used to `total`.
+///
+/// `getrusage` would not do: its peak covers every command that this supervisor has run.
+fn wait(options: i32, total: &mut Rusage) -> nix::Result<Option<(i32, i32)>> {
+    let mut status = 0;
+    // SAFETY: `rusage` holds only numbers.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: both pointers are valid for the call.
+    let child = Errno::result(unsafe { libc::wait4(-1, &mut status, options, &mut usage) })?;
+    if child == 0 {
+        return Ok(None);
+    }
+    let duration = |time: libc::timeval| {
+        Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
+    };
+    total.add(Rusage {
+        cpu_time: duration(usage.ru_utime) + duration(usage.ru_stime),
+        peak_memory: usage.ru_maxrss as u64 * 1024,
+    });
+    Ok(Some((child, status)))
 }
 
 /// Strings in the form that `execve` takes.

@@ -103,15 +103,15 @@ pub(super) fn is_running(process: Pid) -> bool {
         .any(|state| !b"TtZX".contains(&state))
 }
 
-/// Parses the parent's PID from `/proc/PID/stat`. A process chooses the name in brackets, so parsing starts after the
-/// last `)`.
-fn parent_pid(stat: &[u8]) -> Option<Pid> {
+/// Splits `/proc/PID/stat` from the state on. A process chooses the name in brackets, so parsing starts after the last
+/// `)`.
+pub(super) fn stat_fields(stat: &[u8]) -> Option<impl Iterator<Item = &str>> {
     let rest = str::from_utf8(&stat[memchr::memrchr(b')', stat)? + 1..]).ok()?;
-    rest.split_ascii_whitespace()
-        .nth(1)?
-        .parse()
-        .ok()
-        .map(Pid::from_raw)
+    Some(rest.split_ascii_whitespace())
+}
+
+pub(super) fn parent_pid(stat: &[u8]) -> Option<Pid> {
+    stat_fields(stat)?.nth(1)?.parse().ok().map(Pid::from_raw)
 }
 
 #[cfg(test)]

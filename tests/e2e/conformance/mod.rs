@@ -12,3 +12,4 @@ mod search;
 mod shell;
 mod shutdown;
 mod snapshots;
+mod usage;

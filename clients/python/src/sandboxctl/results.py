@@ -1,7 +1,7 @@
 """The types that the client returns. Some are dataclasses, and the rest are aliases of the API's protobuf messages."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from . import errors
@@ -45,6 +45,10 @@ class Exit:
     signal: int | None
     timed_out: bool
     oom_killed: bool
+    cpu_time_ms: int | None = field(default=None, kw_only=True, compare=False)
+    """The user and system CPU time of the command and its descendants, or None if unknown."""
+    peak_memory_bytes: int | None = field(default=None, kw_only=True, compare=False)
+    """The largest resident set that any one of those processes had, or None if unknown."""
 
     @property
     def ok(self) -> bool:
@@ -58,6 +62,8 @@ def exit_of(end: process_pb2.Exit) -> Exit:
         signal=end.signal if end.HasField("signal") else None,
         timed_out=end.timed_out,
         oom_killed=end.oom_killed,
+        cpu_time_ms=end.cpu_time_ms if end.HasField("cpu_time_ms") else None,
+        peak_memory_bytes=end.peak_memory_bytes if end.HasField("peak_memory_bytes") else None,
     )
 
 

@@ -332,6 +332,8 @@ impl CapturedOutput {
             "signal": exit.signal,
             "timed_out": exit.timed_out,
             "oom_killed": exit.oom_killed,
+            "cpu_time_ms": exit.cpu_time_ms,
+            "peak_memory_bytes": exit.peak_memory_bytes,
             "dropped_bytes": self.dropped_bytes,
             "error": error,
         }));

@@ -106,6 +106,8 @@ fn to_json(entry: HistoryEntry) -> Value {
         "team": entry.team,
         "started": display::time(entry.started_ms),
         "duration_ms": entry.ended_ms.map(|ended| ended - entry.started_ms),
+        "cpu_time_ms": entry.cpu_time_ms,
+        "peak_memory_bytes": entry.peak_memory_bytes,
         "outcome": entry.outcome,
         "arguments": arguments,
     })

@@ -268,7 +268,10 @@ pub(crate) async fn wait_until_ready(
 
 /// Looks up a sandbox by ID or name.
 pub(crate) async fn get(client: &Client, sandbox: String) -> Result<Sandbox> {
-    let request = InspectRequest { sandbox };
+    let request = InspectRequest {
+        sandbox,
+        usage: false,
+    };
     let response = client.sandboxes().inspect(request).await?;
     Ok(response.into_inner().sandbox.unwrap_or_default())
 }
@@ -311,8 +314,17 @@ fn to_row(sandbox: Sandbox) -> [String; 8] {
 }
 
 pub(crate) async fn inspect(client: &Client, id: String, listing: OutputOptions) -> Result<()> {
-    let sandbox = get(client, id).await?;
-    display::object(&to_json(&sandbox), listing);
+    let request = InspectRequest {
+        sandbox: id,
+        usage: true,
+    };
+    let response = client.sandboxes().inspect(request).await?;
+    let sandbox = response.into_inner().sandbox.unwrap_or_default();
+    let mut object = to_json(&sandbox);
+    object["cpu_time_ms"] = sandbox.cpu_time_ms.into();
+    object["peak_memory_bytes"] = sandbox.peak_memory_bytes.into();
+    object["disk_used_bytes"] = sandbox.disk_used_bytes.into();
+    display::object(&object, listing);
     Ok(())
 }
 

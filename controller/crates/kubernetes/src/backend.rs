@@ -159,6 +159,11 @@ impl Backend for KubernetesBackend {
         }
     }
 
+    fn directories_to_measure(&self, sandbox: &SandboxContext) -> Vec<String> {
+        let directories = manifest::persistent_directories(sandbox).into_iter();
+        directories.map(|directory| directory.mount_path).collect()
+    }
+
     fn location(&self, sandbox: &SandboxContext) -> Location {
         let name = manifest::pod_name(sandbox);
         Location {

@@ -195,13 +195,13 @@ fn security_context(settings: &PodSettings) -> Value {
 }
 
 /// A directory of the sandbox that is stored on its files volume.
-struct PersistentDirectory {
+pub(crate) struct PersistentDirectory {
     /// The path within the volume. It starts with the sandbox's ID, so that a reused volume shows no earlier sandbox's files.
     sub_path: String,
-    mount_path: String,
+    pub mount_path: String,
 }
 
-fn persistent_directories(sandbox: &SandboxContext) -> Vec<PersistentDirectory> {
+pub(crate) fn persistent_directories(sandbox: &SandboxContext) -> Vec<PersistentDirectory> {
     let workspace = &sandbox.spec.workspace;
     let mut directories = vec![PersistentDirectory {
         sub_path: format!("{}/workspace", sandbox.id),

@@ -8,10 +8,10 @@ use sandboxctl_policy::SandboxPaths;
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        CarryRequest, FreezeRequest, FreezeResponse, HelloRequest, HelloResponse,
+        CarryRequest, FreezeRequest, FreezeResponse, GetUsageRequest, HelloRequest, HelloResponse,
         ListOwnFilesRequest, ListOwnFilesResponse, ListProcessesRequest, ListProcessesResponse,
-        ListRequest, ListResponse, ReadRequest, SendRequest, SendResponse, SetDeadlineRequest,
-        SetRulesRequest, Target, WriteRequest, WriteResponse,
+        ListRequest, ListResponse, MeasureDiskRequest, ReadRequest, SendRequest, SendResponse,
+        SetDeadlineRequest, SetRulesRequest, Target, WriteRequest, WriteResponse,
         archive_service_client::ArchiveServiceClient, carry_request::Step,
         daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
         guard_service_client::GuardServiceClient, language_service_client::LanguageServiceClient,
@@ -21,6 +21,7 @@ use sandboxd_proto::{
     },
     pipe::{self, Pipe},
     transport::{CHUNK, Channel},
+    usage::ResourceUsage,
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -37,6 +38,8 @@ const MAX_REFS_BYTES: usize = 16 << 20;
 const MAX_FINDINGS_BYTES: usize = 2 << 20;
 /// Room for the processes of a sandbox, and for the paths that a patch leaves out.
 const MAX_LIST_BYTES: usize = 1 << 20;
+/// Room for a few numbers. Every daemon is asked for them at once.
+const MAX_USAGE_BYTES: usize = 1024;
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(15);
 /// A daemon sends listings, search results and tunnelled bytes in messages far smaller than this.
 const MAX_CHUNK_BYTES: usize = 512 * 1024;
@@ -116,6 +119,19 @@ impl Daemon {
             brief,
         };
         control_call(self.control().freeze(request)).await
+    }
+
+    pub(crate) async fn resource_usage(&self) -> Result<ResourceUsage> {
+        let mut control = self.control().max_decoding_message_size(MAX_USAGE_BYTES);
+        let response = control.get_usage(GetUsageRequest {}).await?;
+        Ok(response.into_inner().into())
+    }
+
+    pub(crate) async fn disk_usage(&self, directories: Vec<String>) -> Result<u64> {
+        let request = MeasureDiskRequest { directories };
+        let mut control = self.control().max_decoding_message_size(MAX_USAGE_BYTES);
+        let response = control.measure_disk(request).await?;
+        Ok(response.into_inner().bytes)
     }
 
     pub(crate) async fn set_guard_rules(&self, rules: SetRulesRequest) -> Result<()> {

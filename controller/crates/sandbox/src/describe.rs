@@ -90,6 +90,25 @@ impl Sandbox {
                 .map(str::to_owned),
             storage_warning: self.backend().storage_warning(),
             address,
+            cpu_time_ms: None,
+            peak_memory_bytes: None,
+            disk_used_bytes: None,
+        }
+    }
+
+    /// Like [`Self::describe`], with the resource usage. This may walk all the sandbox's files.
+    pub async fn describe_with_usage(&self) -> controller::Sandbox {
+        let description = self.describe().await;
+        // A backend that has just failed to answer would only make the caller wait again.
+        if description.state == "unknown" {
+            return description;
+        }
+        let usage = self.resource_usage().await;
+        controller::Sandbox {
+            cpu_time_ms: usage.cpu_time_ms(),
+            peak_memory_bytes: usage.peak_memory,
+            disk_used_bytes: self.measure_disk_usage().await,
+            ..description
         }
     }
 

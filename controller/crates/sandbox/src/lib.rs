@@ -35,6 +35,7 @@ mod snapshots;
 mod spec;
 mod timeout;
 mod tool_validator;
+mod usage;
 mod validate;
 
 pub use self::{

@@ -21,6 +21,7 @@ use crate::{
     lifecycle::{Connection, Life, Locks, State, Usage},
     mounted::MountState,
     spec,
+    usage::DiskMeasurement,
 };
 
 pub struct Sandbox {
@@ -48,6 +49,7 @@ pub struct Sandbox {
     pub(crate) context: SandboxContext,
     pub(crate) settings: Mutex<CurrentSettings>,
     pub(crate) mount_state: MountState,
+    pub(crate) disk_measurement: DiskMeasurement,
 
     /// Changed only by [`Self::transition`].
     pub(crate) state: watch::Sender<State>,
@@ -118,6 +120,7 @@ impl Sandbox {
             backend: Mutex::new(backend),
             context,
             mount_state: MountState::default(),
+            disk_measurement: DiskMeasurement::default(),
             state,
             life,
             usage: watch::Sender::default(),

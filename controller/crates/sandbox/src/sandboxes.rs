@@ -43,6 +43,8 @@ pub struct Sandboxes {
     /// Includes the sandboxes that are still being built, to reserve their names.
     pub(crate) all: Mutex<SandboxMap>,
     pub(crate) pool: Pool,
+    /// Held while [`Self::refresh_disk_usage`] runs.
+    pub(crate) disk_refresh: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Sandboxes {
@@ -67,6 +69,7 @@ impl Sandboxes {
             store,
             all: Mutex::default(),
             pool: Pool::default(),
+            disk_refresh: Arc::default(),
         });
         for row in sandboxes.store.sandboxes()? {
             sandboxes.take_over(&row)?;

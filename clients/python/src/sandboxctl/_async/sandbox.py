@@ -91,6 +91,8 @@ class Sandbox(Files):
             signal=status.signal,
             timed_out=status.timed_out,
             oom_killed=status.oom_killed,
+            cpu_time_ms=status.cpu_time_ms,
+            peak_memory_bytes=status.peak_memory_bytes,
             stdout_bytes=buffers["stdout"].getvalue(),
             stderr_bytes=buffers["stderr"].getvalue(),
             dropped_bytes=buffers["stdout"].dropped_bytes + buffers["stderr"].dropped_bytes,
@@ -280,9 +282,12 @@ class Sandbox(Files):
                     await self._decide(event.asking, on_approval)
         raise errors.OutcomeUnknown("the controller did not send the task's result", "check `sandboxctl log`")
 
-    async def info(self) -> Info:
-        """Returns the sandbox's current settings and state."""
-        request = sandbox_pb2.InspectRequest(sandbox=self.id)
+    async def info(self, *, usage: bool = False) -> Info:
+        """Returns the sandbox's current settings and state.
+
+        With `usage`, also measures `cpu_time_ms`, `peak_memory_bytes` and `disk_used_bytes`. An unknown one is unset.
+        """
+        request = sandbox_pb2.InspectRequest(sandbox=self.id, usage=usage)
         response = await self._connection.call_with_retry(self._connection.sandboxes.Inspect, request)
         info: Info = response.sandbox
         return info

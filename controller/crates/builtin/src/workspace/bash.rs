@@ -230,6 +230,8 @@ fn report_exit(exit: &Exit, process_id: &str, timeout_ms: u64, output: &mut Outp
         "timed_out": exit.timed_out,
         "signal": exit.signal,
         "oom_killed": exit.oom_killed,
+        "cpu_time_ms": exit.cpu_time_ms,
+        "peak_memory_bytes": exit.peak_memory_bytes,
     });
     if exit.left_children {
         output.note(format!(
@@ -237,7 +239,10 @@ fn report_exit(exit: &Exit, process_id: &str, timeout_ms: u64, output: &mut Outp
         ));
         data["process_id"] = process_id.into();
     }
-    ToolOutcome::new(summary, data)
+    ToolOutcome {
+        usage: exit.into(),
+        ..ToolOutcome::new(summary, data)
+    }
 }
 
 fn report_background_start(process_id: &str, output: &mut Output) -> ToolOutcome {

@@ -289,5 +289,7 @@ fn to_json(process: &daemon::Process) -> Value {
         "running": process.running,
         "exit_code": process.exit.as_ref().and_then(exit_code),
         "timed_out": process.exit.is_some_and(|exit| exit.timed_out),
+        "cpu_time_ms": process.exit.and_then(|exit| exit.cpu_time_ms),
+        "peak_memory_bytes": process.exit.and_then(|exit| exit.peak_memory_bytes),
     })
 }

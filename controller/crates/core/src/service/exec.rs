@@ -14,6 +14,7 @@ use sandboxd_proto::{
         ListProcessesResponse, ReadProcessRequest, ReadProcessResponse, control_request::Action,
     },
     daemon::{StartRequest, start_response::Event},
+    usage::ResourceUsage,
 };
 use serde_json::json;
 use tokio::time::{self, Instant};
@@ -42,7 +43,7 @@ impl Service {
         if !command.user.is_empty() {
             principal.require_role(Role::Operator, "choose the user")?;
         }
-        let entry = history_entry(principal, &sandbox, &command)?;
+        let mut entry = history_entry(principal, &sandbox, &command)?;
         let store = controller.store.clone();
         store.begin(&entry);
         Ok(spawn_stream(|responder| async move {
@@ -52,6 +53,9 @@ impl Service {
                 Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.removed_error()),
                 Err(failure) => Err(sandbox.explain(failure).await),
             };
+            if let Ok(end) = &end {
+                entry.usage = end.usage;
+            }
             store.conclude(entry, end.as_ref().map(|end| end.outcome.as_str()));
             let mut response = end?.last_response;
             response.history_warning = store.history_warning();
@@ -170,6 +174,7 @@ pub(super) fn history_entry(
 struct CommandEnd {
     /// How the command ended, for the history.
     outcome: String,
+    usage: ResourceUsage,
     /// Held back until the outcome is recorded.
     last_response: ExecResponse,
 }
@@ -201,9 +206,11 @@ async fn run_command(
         time_left = time_left.saturating_sub(waited);
         timeout = time_left;
 
-        let outcome = match event.as_ref().and_then(|event| event.event.as_ref()) {
-            Some(Event::Exit(exit)) => describe_exit(exit),
-            Some(Event::Started(_)) if in_background => "started".to_owned(),
+        let (outcome, usage) = match event.as_ref().and_then(|event| event.event.as_ref()) {
+            Some(Event::Exit(exit)) => (describe_exit(exit), exit.into()),
+            Some(Event::Started(_)) if in_background => {
+                ("started".to_owned(), ResourceUsage::default())
+            }
             Some(_) => {
                 responder
                     .send(ExecResponse {
@@ -230,6 +237,7 @@ async fn run_command(
         };
         return Ok(CommandEnd {
             outcome,
+            usage,
             last_response,
         });
     }

@@ -85,8 +85,13 @@ impl Service {
     ) -> Result<InspectResponse> {
         let controller = self.authorize(principal, Operation::Inspect)?;
         let sandbox = controller.sandboxes.find(principal, &request.sandbox)?;
+        let description = if request.usage {
+            sandbox.describe_with_usage().await
+        } else {
+            sandbox.describe().await
+        };
         Ok(InspectResponse {
-            sandbox: Some(sandbox.describe().await),
+            sandbox: Some(description),
         })
     }
 

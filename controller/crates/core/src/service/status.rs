@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{Operation, Service};
 use crate::{
     controller::{Change, Controller, run_to_completion},
-    telemetry::Gauges,
+    telemetry::{Gauges, render_usage},
 };
 
 impl Service {
@@ -35,10 +35,13 @@ impl Service {
     }
 
     /// The metrics of the principal's teams, in Prometheus's text format.
-    pub fn metrics(&self, principal: &Principal) -> Result<String> {
+    pub async fn metrics(&self, principal: &Principal) -> Result<String> {
         let controller = self.authorize(principal, Operation::Metrics)?;
         let gauges = gauges(controller, principal);
-        Ok(controller.telemetry.metrics.render(principal, &gauges))
+        let sandboxes = controller.sandboxes.list(principal);
+        let usage = render_usage(&sandboxes).await;
+        controller.sandboxes.refresh_disk_usage(&sandboxes);
+        Ok(controller.telemetry.metrics.render(principal, &gauges) + &usage)
     }
 
     pub fn stop(&self, principal: &Principal, request: StopRequest) -> Result<StopResponse> {

@@ -1,8 +1,14 @@
 //! Metrics, in Prometheus's text format. The names of teams and tools need no escaping in it.
 
-use std::{collections::BTreeMap, sync::Mutex, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use futures_util::future::join_all;
 use sandboxctl_host::{lock, principal::Principal};
+use sandboxctl_sandbox::Sandbox;
 
 /// The upper bounds of the histogram's buckets, in seconds.
 const BUCKET_BOUNDS: [f64; 12] = [
@@ -97,6 +103,31 @@ impl Series {
         *out += &format!("{name}_sum{{{labels}}} {}\n", self.total_seconds);
         *out += &format!("{name}_count{{{labels}}} {total}\n");
     }
+}
+
+/// Renders what each sandbox has used. An unknown value has no series, and disk space is as last measured.
+pub(crate) async fn render_usage(sandboxes: &[Arc<Sandbox>]) -> String {
+    const CPU: &str = "sandbox_cpu_seconds_total";
+    const MEMORY: &str = "sandbox_peak_memory_bytes";
+    const DISK: &str = "sandbox_disk_used_bytes";
+    let mut cpu = header(CPU, "counter", "CPU time that a sandbox has used.");
+    let mut memory = header(MEMORY, "gauge", "The most memory that a sandbox has held.");
+    let mut disk = header(DISK, "gauge", "Disk space that a sandbox has taken.");
+    // All are asked at once, so that any number of silent daemons delay a scrape by one timeout.
+    let usages = join_all(sandboxes.iter().map(|sandbox| sandbox.resource_usage())).await;
+    for (sandbox, usage) in sandboxes.iter().zip(usages) {
+        let labels = format!(r#"team="{}",sandbox="{}""#, sandbox.team(), sandbox.id);
+        if let Some(time) = usage.cpu_time {
+            cpu += &format!("sandboxctl_{CPU}{{{labels}}} {}\n", time.as_secs_f64());
+        }
+        if let Some(bytes) = usage.peak_memory {
+            memory += &format!("sandboxctl_{MEMORY}{{{labels}}} {bytes}\n");
+        }
+        if let Some(bytes) = sandbox.last_disk_usage() {
+            disk += &format!("sandboxctl_{DISK}{{{labels}}} {bytes}\n");
+        }
+    }
+    [cpu, memory, disk].concat()
 }
 
 fn header(name: &str, kind: &str, help: &str) -> String {

@@ -10,7 +10,7 @@ use sandboxctl_host::store::Entry;
 use sandboxctl_policy::is_built_in;
 
 pub use self::collector::Collector;
-pub(crate) use self::metrics::Gauges;
+pub(crate) use self::metrics::{Gauges, render_usage};
 use self::{metrics::Metrics, traces::Exporter};
 
 #[derive(Default)]

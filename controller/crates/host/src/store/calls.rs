@@ -181,18 +181,22 @@ fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Resu
     let upsert = "
         INSERT INTO calls (
             id, revision, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome,
-            body_bytes, result, arguments, rule, shown, team, actor, key, digest, parent, activity, by_host
+            body_bytes, result, arguments, rule, shown, team, actor, key, digest, parent, activity, by_host,
+            cpu_time_ms, peak_memory_bytes
         )
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
         ON CONFLICT (id) DO UPDATE SET
             revision = excluded.revision, summary = excluded.summary, status = excluded.status,
             decision = excluded.decision, decided_by = excluded.decided_by, ended_ms = excluded.ended_ms,
             outcome = excluded.outcome, body_bytes = excluded.body_bytes, result = excluded.result,
-            rule = excluded.rule, shown = excluded.shown, activity = excluded.activity";
+            rule = excluded.rule, shown = excluded.shown, activity = excluded.activity,
+            cpu_time_ms = excluded.cpu_time_ms, peak_memory_bytes = excluded.peak_memory_bytes";
     let ended = entry.ended.as_ref();
     let key = entry.key.as_ref();
     let result = entry.result.as_ref();
     let body_bytes = result.and_then(|(_, body_bytes)| *body_bytes);
+    // SQLite's integers are signed, and a daemon can report any number.
+    let signed = |value: Option<u64>| i64::try_from(value?).ok();
     database.prepare_cached(upsert)?.execute(params![
         entry.id,
         revision,
@@ -216,7 +220,9 @@ fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Resu
         key.map(|key| &key.digest),
         entry.parent,
         entry.activity.map(|activity| activity.to_string()),
-        entry.by_host
+        entry.by_host,
+        signed(entry.usage.cpu_time_ms()),
+        signed(entry.usage.peak_memory)
     ])?;
     Ok(())
 }

@@ -9,6 +9,7 @@ use sandboxctl_config::Activity;
 use sandboxd_proto::{
     Reason, Result,
     controller::{HistoryEntry, ToolResult},
+    usage::ResourceUsage,
 };
 use sha2::{Digest, Sha256};
 
@@ -109,6 +110,7 @@ impl Recorder {
             activity: None,
             by_host: false,
             result: None,
+            usage: ResourceUsage::default(),
             summary: String::new(),
             started_ms: now_ms(),
             began: Instant::now(),
@@ -179,6 +181,8 @@ pub struct Entry {
     /// The result, and how many bytes of its text are the tool's output. That count is `None` if the output was trimmed,
     /// and the whole of it is in a file.
     pub result: Option<(ToolResult, Option<usize>)>,
+    /// What the call's command has used.
+    pub usage: ResourceUsage,
     pub started_ms: i64,
     pub began: Instant,
     /// How long the call waited for approval.

@@ -22,7 +22,7 @@ const MAX_PAGE_BYTES: usize = 4 << 20;
 
 /// The columns that [`read_entry`] reads, in order.
 const COLUMNS: &str = "id, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome, arguments, \
-                       rule, actor, team, parent, activity";
+                       rule, actor, team, parent, activity, cpu_time_ms, peak_memory_bytes";
 
 /// The calls that a query covers.
 pub enum Scope {
@@ -232,5 +232,7 @@ fn read_entry(row: &Row<'_>) -> rusqlite::Result<HistoryEntry> {
         team: row.get(13)?,
         parent_call_id: row.get(14)?,
         activity: row.get(15)?,
+        cpu_time_ms: row.get::<_, Option<i64>>(16)?.map(i64::unsigned_abs),
+        peak_memory_bytes: row.get::<_, Option<i64>>(17)?.map(i64::unsigned_abs),
     })
 }

@@ -13,7 +13,7 @@ const BASE_FORMAT: u32 = 2;
 
 /// SQL scripts, of which the one at index N takes a store from `BASE_FORMAT + N` to the next format. To change the
 /// schema, append a script. A released script never changes.
-const MIGRATIONS: &[&str] = &[include_str!("format_3.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("format_3.sql"), include_str!("format_4.sql")];
 
 const CURRENT_FORMAT: u32 = BASE_FORMAT + MIGRATIONS.len() as u32;
 

@@ -145,6 +145,10 @@ impl Backend for AttachedBackend {
         Ok(())
     }
 
+    fn directories_to_measure(&self, _: &SandboxContext) -> Vec<String> {
+        vec![".".into()]
+    }
+
     fn location(&self, _: &SandboxContext) -> Location {
         Location {
             address: Some(self.address.clone()),

@@ -6,7 +6,8 @@ use sandboxctl_host::{lock, progress::ProgressReporter};
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        FreezeRequest, FreezeResponse, HelloRequest, HelloResponse, SetDeadlineRequest,
+        FreezeRequest, FreezeResponse, GetUsageRequest, GetUsageResponse, HelloRequest,
+        HelloResponse, MeasureDiskRequest, MeasureDiskResponse, SetDeadlineRequest,
         SetDeadlineResponse,
         daemon_service_server::{DaemonService, DaemonServiceServer},
     },
@@ -167,5 +168,20 @@ impl DaemonService for Fake {
         };
         self.run(operation).await?;
         Ok(Response::new(FreezeResponse::default()))
+    }
+
+    async fn get_usage(
+        &self,
+        _: Request<GetUsageRequest>,
+    ) -> Result<Response<GetUsageResponse>, Status> {
+        self.run("get_usage").await?;
+        Err(Status::unimplemented("as in an earlier release"))
+    }
+
+    async fn measure_disk(
+        &self,
+        _: Request<MeasureDiskRequest>,
+    ) -> Result<Response<MeasureDiskResponse>, Status> {
+        Err(Status::unimplemented("as in an earlier release"))
     }
 }

@@ -157,6 +157,11 @@ pub trait Backend: Send + Sync {
         Location::default()
     }
 
+    /// The directories that the daemon measures where `disk_usage` has no answer. They may be relative to the workspace.
+    fn directories_to_measure(&self, _sandbox: &SandboxContext) -> Vec<String> {
+        Vec::new()
+    }
+
     /// What to tell the user if the workspace can be lost before the sandbox is removed.
     fn storage_warning(&self) -> Option<StorageWarning> {
         None

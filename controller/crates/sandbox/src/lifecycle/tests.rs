@@ -285,3 +285,17 @@ async fn a_sandbox_survives_a_build_without_its_backend() -> Result<()> {
     assert_eq!(rig.sandboxes.store.sandboxes()?.len(), 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn usage_is_unknown_if_the_daemon_lacks_the_call() -> Result<()> {
+    let rig = Rig::new()?;
+    let sandbox = rig.running_sandbox().await?;
+
+    let described = sandbox.describe_with_usage().await;
+
+    assert_eq!(rig.fake.take_calls(), ["get_usage"]);
+    assert_eq!(described.cpu_time_ms, None);
+    assert_eq!(described.peak_memory_bytes, None);
+    assert_eq!(described.disk_used_bytes, None);
+    Ok(())
+}

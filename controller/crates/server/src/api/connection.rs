@@ -152,7 +152,7 @@ impl Connection {
             return self.server.handle_grpc(principal, request).await;
         }
         match request.uri().path() {
-            access::METRICS_PATH => match self.server.service.metrics(&principal) {
+            access::METRICS_PATH => match self.server.service.metrics(&principal).await {
                 Ok(metrics) => text_response(StatusCode::OK, metrics),
                 Err(failure) => error_response(&failure),
             },

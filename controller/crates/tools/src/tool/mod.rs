@@ -36,6 +36,7 @@ use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{
     Result,
     controller::{Image, Question},
+    usage::ResourceUsage,
 };
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
@@ -162,6 +163,8 @@ pub struct ToolOutcome {
     pub images: Vec<Image>,
     /// The tool returned less than was asked in order to fit the limit. Its note says how to get the rest.
     pub cut_short: bool,
+    /// What the call's command has used, for the history.
+    pub usage: ResourceUsage,
 }
 
 impl ToolOutcome {

@@ -13,6 +13,7 @@ impl Call<'_> {
         let outcome = match outcome {
             Ok(mut outcome) => {
                 redactor.json(&mut outcome.data);
+                self.entry.usage = outcome.usage;
                 self.entry.end(Status::Ok, &outcome.outcome);
                 Ok(outcome)
             }

@@ -135,7 +135,7 @@ impl SandboxRunner {
             merge_output: true,
             ..Default::default()
         };
-        let entry = history_entry(&self.principal, sandbox, &request)?;
+        let mut entry = history_entry(&self.principal, sandbox, &request)?;
         self.controller.store.begin(&entry);
         let start = Instant::now();
         let exit = match cancelled
@@ -146,6 +146,9 @@ impl SandboxRunner {
             Some(Err(failure)) => Err(sandbox.explain(failure).await),
             None => Err(Failure::caller_gone()),
         };
+        if let Ok(exit) = &exit {
+            entry.usage = exit.into();
+        }
         let outcome = exit.as_ref().map(describe_exit);
         self.controller
             .store
