@@ -30,7 +30,9 @@ mod search;
 mod seccomp;
 mod serve;
 mod setup;
+mod shutdown;
 mod tunnel;
+mod usage;
 mod users;
 
 use std::{env, process::ExitCode};

@@ -11,7 +11,8 @@ use std::{
 use sandboxd_proto::{
     Failure, PROTOCOL_VERSION, Result,
     daemon::{
-        FreezeRequest, FreezeResponse, HelloRequest, HelloResponse, SetDeadlineRequest,
+        FreezeRequest, FreezeResponse, GetUsageRequest, GetUsageResponse, HelloRequest,
+        HelloResponse, MeasureDiskRequest, MeasureDiskResponse, SetDeadlineRequest,
         SetDeadlineResponse,
         archive_service_server::ArchiveServiceServer,
         daemon_service_server::{DaemonService, DaemonServiceServer},
@@ -43,7 +44,9 @@ use crate::{
     search::Search,
     seccomp,
     setup::DaemonContext,
+    shutdown,
     tunnel::Tunnels,
+    usage,
 };
 
 /// How long a daemon that must end with its controller waits for the first connection.
@@ -57,6 +60,11 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let listener = match &options.listen {
         Some(address) => Some(DaemonListener::bind(address.clone(), &options)?),
         None => None,
+    };
+    // A standalone daemon ends on any SIGTERM, which its listener handles.
+    let signals = match listener {
+        Some(_) => None,
+        None => shutdown::watch(),
     };
     let mut context = DaemonContext::prepare(&options).map(Arc::new);
     // Changing user resets the dumpable flag, so this must follow `prepare`.
@@ -91,10 +99,13 @@ pub(crate) fn run(options: Options) -> Result<()> {
         .map_err(|error| Failure::io("start the daemon", error))?;
     match listener {
         Some(listener) => runtime.block_on(serve_clients(listener, context?)),
-        None => {
-            runtime.block_on(serve_controller(&options, context, guard));
-            Ok(())
-        }
+        // Calls are served during a shutdown, so that the controller learns how its commands ended.
+        None => runtime.block_on(async {
+            tokio::select! {
+                () = serve_controller(&options, context, guard) => Ok(()),
+                failure = shutdown::on_sigterm(signals) => Err(failure),
+            }
+        }),
     }
 }
 
@@ -251,5 +262,24 @@ impl DaemonService for DaemonControl {
         renames::wait_until_settled().await;
         let idle = process::is_idle() && !has_shared_memory();
         Ok(Response::new(FreezeResponse { idle }))
+    }
+
+    async fn get_usage(
+        &self,
+        _: Request<GetUsageRequest>,
+    ) -> Result<Response<GetUsageResponse>, Status> {
+        let usage = blocking::run(|| Ok(usage::resources())).await?;
+        Ok(Response::new(usage))
+    }
+
+    async fn measure_disk(
+        &self,
+        request: Request<MeasureDiskRequest>,
+    ) -> Result<Response<MeasureDiskResponse>, Status> {
+        let context = self.context.clone()?;
+        let paths = request.get_ref().directories.iter();
+        let directories = paths.map(|path| context.workspace.join(path)).collect();
+        let bytes = blocking::run(|| usage::disk(directories)).await?;
+        Ok(Response::new(MeasureDiskResponse { bytes }))
     }
 }

@@ -10,4 +10,6 @@ mod notebooks;
 mod output;
 mod search;
 mod shell;
+mod shutdown;
 mod snapshots;
+mod usage;

@@ -37,6 +37,7 @@ mod spec;
 pub mod systemd;
 mod timeout;
 mod tool_validator;
+mod usage;
 mod validate;
 
 pub use self::{

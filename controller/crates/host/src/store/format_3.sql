@@ -52,3 +52,7 @@ CREATE TABLE layer_suppliers (             -- the teams that have shown that the
     team  TEXT NOT NULL,
     PRIMARY KEY (layer, team)
 ) STRICT, WITHOUT ROWID;
+
+-- What a command has used. NULL if that is unknown, or if the call is no command.
+ALTER TABLE calls ADD COLUMN cpu_time_ms INTEGER;
+ALTER TABLE calls ADD COLUMN peak_memory_bytes INTEGER;
