@@ -31,6 +31,7 @@ mod serve;
 mod setup;
 mod tunnel;
 mod users;
+mod volume;
 
 use std::{env, process::ExitCode};
 
@@ -55,6 +56,7 @@ fn main() -> ExitCode {
         ["protect", plan_file] => jail::protect(Some(plan_file)),
         ["pod", rest @ ..] => pod::run(rest),
         ["relay", socket] => relay::run(socket.as_ref()),
+        ["pack-volume", directory, top] => volume::pack(directory.as_ref(), top.as_ref()),
         ["health", address] => address.parse().and_then(listen::check_health),
         ["--version"] => {
             println!("sandboxd {}", env!("CARGO_PKG_VERSION"));

@@ -23,6 +23,7 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --keep-home           Leaves HOME as it is
   --bare                Creates no file but the working directory, and gives commands no default variables
   --shared-workspace    Drops root permanently, and forbids creating setuid files
+  --confine             Forbids new user namespaces, mounts and other system calls that can gain privileges
   --emulate-root        Stays the only user, and makes changes of user and owner appear to succeed
   --broker-renames      Renames the directories that an overlay refuses to rename
   --exit-on-disconnect  Exits when the controller disconnects
@@ -42,6 +43,7 @@ pub(crate) struct Options {
     pub keep_home: bool,
     pub bare: bool,
     pub shared_workspace: bool,
+    pub confine: bool,
     pub emulate_root: bool,
     pub broker_renames: bool,
     pub exit_on_disconnect: bool,
@@ -81,6 +83,7 @@ impl Options {
                 "--keep-home" => options.keep_home = true,
                 "--bare" => options.bare = true,
                 "--shared-workspace" => options.shared_workspace = true,
+                "--confine" => options.confine = true,
                 "--emulate-root" => options.emulate_root = true,
                 "--broker-renames" => options.broker_renames = true,
                 "--exit-on-disconnect" => options.exit_on_disconnect = true,

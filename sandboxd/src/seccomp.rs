@@ -56,7 +56,7 @@ const FORBIDDEN: &[c_long] = &[
     libc::SYS_userfaultfd,
 ];
 
-/// Installs the filter of a `local` sandbox.
+/// Installs the filter of a `local` sandbox, and of a container whose engine has a weaker one.
 pub(crate) fn confine() -> Result<()> {
     install(confinement_rules().map_err(install_error)?, &UNFILTERABLE)
 }
@@ -67,7 +67,11 @@ fn confinement_rules() -> Result<Rules, BackendError> {
         let new_user_namespace = has_bits(0, libc::CLONE_NEWUSER as u64)?;
         rules.insert(call, vec![SeccompRule::new(vec![new_user_namespace])?]);
     }
-    let terminal_injection = vec![equals(1, libc::TIOCSTI)?, equals(1, libc::TIOCLINUX)?];
+    // An ioctl's number has one type in glibc and another in musl.
+    let terminal_injection = vec![
+        equals(1, libc::TIOCSTI as _)?,
+        equals(1, libc::TIOCLINUX as _)?,
+    ];
     rules.insert(libc::SYS_ioctl, terminal_injection);
     // A virtual machine's sockets to its host belong to no network namespace.
     rules.insert(libc::SYS_socket, vec![equals(0, libc::AF_VSOCK as u64)?]);

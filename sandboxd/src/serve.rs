@@ -54,6 +54,9 @@ static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
+    if options.confine {
+        seccomp::confine()?;
+    }
     let listener = match &options.listen {
         Some(address) => Some(DaemonListener::bind(address.clone(), &options)?),
         None => None,

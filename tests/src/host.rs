@@ -2,6 +2,7 @@
 
 use std::{
     env, fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::Command,
     sync::atomic::{AtomicUsize, Ordering},
@@ -12,8 +13,9 @@ use nix::{
     sys::signal::{self, Signal},
     unistd::Pid,
 };
+use serde_json::Value;
 
-use crate::{Ran, Sandbox, eventually};
+use crate::{Ran, Sandbox, eventually, loopback};
 
 /// Returns a memory statistic of a process, such as `VmHWM`, in KiB.
 pub fn memory_kib(pid: i32, field: &str) -> u64 {
@@ -109,6 +111,22 @@ pub fn docker(arguments: &[&str]) -> Ran {
         .output()
         .unwrap()
         .into()
+}
+
+/// Returns what the engine reports about itself.
+pub fn engine_info() -> Value {
+    docker(&["info", "--format", "{{json .}}"]).json()
+}
+
+/// Whether the engine's socket is an ordinary user's.
+pub fn is_engine_rootless() -> bool {
+    fs::metadata(loopback::engine_socket()).unwrap().uid() != 0
+}
+
+/// Whether the engine can limit a container. A rootless one needs cgroup v2 and systemd.
+pub fn engine_has_cgroups() -> bool {
+    let info = engine_info();
+    !is_engine_rootless() || (info["CgroupVersion"] == "2" && info["CgroupDriver"] == "systemd")
 }
 
 /// An image that one test builds. It is removed when dropped.

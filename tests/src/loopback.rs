@@ -4,7 +4,8 @@ use std::{
     env,
     io::{BufRead, BufReader, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
-    os::unix::net::UnixStream,
+    os::unix::net::{UnixListener, UnixStream},
+    path::Path,
     sync::Arc,
     thread,
 };
@@ -30,9 +31,8 @@ pub fn engine_proxy() -> SocketAddr {
 
 /// Like [`engine_proxy`], and passes every byte that goes to the engine to `tap`.
 pub fn tapped_engine_proxy(tap: impl Fn(&[u8]) + Send + Sync + 'static) -> SocketAddr {
-    let host = env::var("DOCKER_HOST").unwrap_or_else(|_| "unix:///var/run/docker.sock".into());
     listen(move |client| {
-        let engine = UnixStream::connect(host.trim_start_matches("unix://")).unwrap();
+        let engine = UnixStream::connect(engine_socket()).unwrap();
         client.set_nodelay(true).unwrap();
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -48,6 +48,39 @@ pub fn tapped_engine_proxy(tap: impl Fn(&[u8]) + Send + Sync + 'static) -> Socke
             );
         });
     })
+}
+
+pub(crate) fn engine_socket() -> String {
+    let host = env::var("DOCKER_HOST").unwrap_or_else(|_| "unix:///var/run/docker.sock".into());
+    host.trim_start_matches("unix://").to_owned()
+}
+
+/// Proxies the real engine at the Unix socket `path`, and answers `GET /info` with `info` in its place.
+pub fn engine_proxy_with_info(path: &Path, info: String) {
+    let listener = UnixListener::bind(path).unwrap();
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let info = info.clone();
+            thread::spawn(move || answer_info_or_proxy(&client, &info));
+        }
+    });
+}
+
+fn answer_info_or_proxy(client: &UnixStream, info: &str) {
+    let mut reader = BufReader::new(client);
+    let start = reader.fill_buf().unwrap_or_default();
+    if String::from_utf8_lossy(start).contains("/info HTTP/") {
+        let length = info.len();
+        let reply = format!("HTTP/1.1 200 OK\r\nContent-Length: {length}\r\n\r\n{info}");
+        let _ = reader.get_mut().write_all(reply.as_bytes());
+        return;
+    }
+    let engine = UnixStream::connect(engine_socket()).unwrap();
+    let close = |stream: &UnixStream| stream.shutdown(Shutdown::Write).is_ok();
+    thread::scope(|scope| {
+        scope.spawn(|| carry(reader, &engine, |_| {}, || close(&engine)));
+        carry(&engine, client, |_| {}, || close(client));
+    });
 }
 
 fn carry(

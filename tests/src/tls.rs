@@ -5,7 +5,12 @@ use std::{io::Write, net::SocketAddr, path::PathBuf, sync::Arc};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
 };
-use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivatePkcs8KeyDer};
+use rustls::{
+    RootCertStore, ServerConfig, ServerConnection, StreamOwned, pki_types::PrivatePkcs8KeyDer,
+    server::WebPkiClientVerifier,
+};
+use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::TlsAcceptor;
 
 use crate::{
     Rig,
@@ -45,6 +50,42 @@ impl Authority {
         rig.directory(
             &files.map(|(name, text)| (name, format!("\u{feff}{text}").replace('\n', "\r\n"))),
         )
+    }
+
+    /// Proxies the real engine over TLS, for clients of this authority only. Returns the address, and a directory with a
+    /// client's `ca.pem`, `cert.pem` and `key.pem`.
+    pub fn engine_proxy(&self, rig: &Rig) -> (SocketAddr, PathBuf) {
+        // One certificate serves both ends.
+        let key = KeyPair::generate().unwrap();
+        let params = CertificateParams::new(["127.0.0.1".into()]).unwrap();
+        let certificate = params.signed_by(&key, &self.0).unwrap();
+        let directory = rig.directory(&[
+            ("ca.pem", self.0.pem()),
+            ("cert.pem", certificate.pem()),
+            ("key.pem", key.serialize_pem()),
+        ]);
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone()).unwrap();
+        #[allow(deprecated, reason = "it is the provider that the controller has")]
+        let verifier = WebPkiClientVerifier::builder(roots.into()).build().unwrap();
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
+        #[allow(deprecated, reason = "it is the provider that the controller has")]
+        let config = ServerConfig::builder()
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(vec![certificate.der().clone()], key)
+            .unwrap();
+        let acceptor = TlsAcceptor::from(Arc::new(config));
+        let address = loopback::listen(move |client| {
+            let mut runtime = tokio::runtime::Builder::new_current_thread();
+            let runtime = runtime.enable_io().build().unwrap();
+            let _ = runtime.block_on(async {
+                client.set_nonblocking(true)?;
+                let mut client = acceptor.accept(TcpStream::from_std(client)?).await?;
+                let mut engine = UnixStream::connect(loopback::engine_socket()).await?;
+                tokio::io::copy_bidirectional(&mut client, &mut engine).await
+            });
+        });
+        (address, directory)
     }
 
     /// Like [`loopback::http`], for the names below example.com.

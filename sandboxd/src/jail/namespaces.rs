@@ -62,7 +62,7 @@ pub(super) fn bring_up_loopback() -> io::Result<()> {
     let outcome = unsafe {
         libc::ioctl(
             socket.as_raw_fd(),
-            libc::SIOCSIFFLAGS,
+            libc::SIOCSIFFLAGS as libc::Ioctl,
             &libc::ifreq {
                 ifr_name: name,
                 ifr_ifru: flags,

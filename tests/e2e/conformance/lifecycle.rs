@@ -129,12 +129,11 @@ fn rm_leaves_nothing(target: Target) {
             .join(&sandbox.id)
             .exists()
     );
-    for name in volumes
-        .iter()
-        .flat_map(|names| names.split_whitespace())
-        .chain(facts["container"].as_str())
-    {
-        host::docker(&["inspect", name]).refused(1, &["o such"]);
+    for name in volumes.iter().flat_map(|names| names.split_whitespace()) {
+        host::docker(&["volume", "inspect", name]).refused(1, &["o such"]);
+    }
+    if let Some(name) = facts["container"].as_str() {
+        host::docker(&["container", "inspect", name]).refused(1, &["o such"]);
     }
     sandbox
         .rig

@@ -6,6 +6,10 @@ use serde_json::json;
 with_a_shell!(memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused);
 on_targets!(at_the_process_limit_the_daemon_still_answers_and_kills);
 
+fn has_engine_without_cgroups(target: Target) -> bool {
+    !target.is_local() && target != Target::Kubernetes && !host::engine_has_cgroups()
+}
+
 fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Target) {
     let rig = target.rig();
     let created = target.run(
@@ -16,6 +20,9 @@ fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Targ
     if created.code != 0 && target.is_local() {
         // `local::a_cgroup_holds_the_limits` covers users who can create cgroups.
         return created.refused(2, &["limit needs a cgroup", "hint:"]);
+    }
+    if has_engine_without_cgroups(target) {
+        return created.refused(2, &["cannot enforce `memory`", "hint:"]);
     }
     let sandbox = Sandbox {
         id: created.ok().trim().into(),
@@ -58,6 +65,10 @@ fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Targ
 }
 
 fn at_the_process_limit_the_daemon_still_answers_and_kills(target: Target) {
+    if has_engine_without_cgroups(target) {
+        let created = target.run(&target.rig(), "create", &["--pids", "32"]);
+        return created.refused(2, &["cannot enforce `pids`", "hint:"]);
+    }
     let sandbox = target.sandbox_in(target.rig(), &["--mode", "allow_all", "--pids", "32"]);
     sandbox.put(&[("file", "word\n")]);
     let fill = "exec 2>/dev/null; for n in $(seq 100); do sleep 300 & done; wait";

@@ -8,12 +8,13 @@ use sandboxctl_sandbox::{
     backend::{
         Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, ImageBuilder, Location,
         MachineRequest, MachineSource, MachineStatus, SandboxContext, SavedFiles,
-        SnapshotDirectory, StoredSettings, async_trait, copy_variables,
+        SnapshotDirectory, StoredSettings, async_trait,
     },
 };
 use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
 
 use crate::{
+    address,
     build::DockerImageBuilder,
     connect, container,
     engine::{self, Engine, EngineCache},
@@ -55,21 +56,7 @@ impl BackendFactory for DockerFactory {
     }
 
     fn collect_host_env(&self, env: &mut HostEnv) {
-        copy_variables(
-            &[
-                "DOCKER_CERT_PATH",
-                "DOCKER_CONFIG",
-                "DOCKER_TLS_VERIFY",
-                "HOME",
-                "PATH",
-            ],
-            env,
-        );
-        // A context that cannot be read must fail where an engine is needed, and not fall back to another engine.
-        let host = bollard::context::resolve_host("").unwrap_or_else(|error| format!("({error})"));
-        if !host.is_empty() {
-            env.insert("DOCKER_HOST".into(), host);
-        }
+        address::collect_host_env(env);
     }
 
     /// The controller's TLS settings are not for an engine that the caller names.
@@ -78,7 +65,7 @@ impl BackendFactory for DockerFactory {
     }
 
     fn is_installed(&self, env: &HostEnv) -> bool {
-        engine::is_installed(env)
+        address::is_installed(env)
     }
 
     async fn probe_service(&self, env: &HostEnv) -> Option<Result<String>> {

@@ -21,8 +21,9 @@ use sandboxctl_sandbox::{
 use sandboxd_proto::{Failure, Reason, Result};
 
 use crate::{
+    address,
     archive::Archive,
-    engine::{self, Engine, EngineCache},
+    engine::{Engine, EngineCache},
     image,
 };
 
@@ -99,7 +100,7 @@ impl DockerImageBuilder {
         host_env: HostEnv,
         progress: ProgressReporter,
     ) -> Result<Self> {
-        let address = engine::address(&host_env);
+        let address = address::resolve(&host_env)?;
         let engine = EngineCache::default()
             .get(&address)
             .await
@@ -162,7 +163,7 @@ fn event_text(event: BuildInfo) -> Option<String> {
 }
 
 fn pack(files: &[(&str, &[u8])]) -> io::Result<Vec<u8>> {
-    let mut archive = Archive::new();
+    let mut archive = Archive::with_mode(0o755);
     for (name, content) in files {
         archive.append(name, content.len() as u64, *content)?;
     }

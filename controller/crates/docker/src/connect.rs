@@ -45,13 +45,6 @@ pub(crate) async fn connect(sandbox: &SandboxContext, backend: &DockerBackend) -
     let mut attempts = 0;
     loop {
         attempts += 1;
-        // Root in the container can have deleted an uploaded daemon, and it too may be out of date.
-        if transport == Transport::Relay
-            && let Ok(container) = engine.inspect(&name).await
-            && !is_running(&container)
-        {
-            relay::upload_daemon(&engine, sandbox, &name).await?;
-        }
         start(&engine, sandbox, &name).await?;
         let result = tokio::select! {
             result = handshake(&engine, &name, listener.as_ref()) => result,
@@ -71,7 +64,14 @@ pub(crate) async fn connect(sandbox: &SandboxContext, backend: &DockerBackend) -
     }
 }
 
-async fn start(engine: &Engine, sandbox: &SandboxContext, name: &str) -> Result<()> {
+pub(crate) async fn start(engine: &Engine, sandbox: &SandboxContext, name: &str) -> Result<()> {
+    // Root in the container can have deleted an uploaded daemon, and it too may be out of date.
+    if Transport::of(sandbox) == Transport::Relay
+        && let Ok(container) = engine.inspect(name).await
+        && !is_running(&container)
+    {
+        relay::upload_daemon(engine, sandbox, name).await?;
+    }
     match engine.client.start_container(name, None).await {
         Ok(_) => Ok(()),
         Err(error) if http_status(&error) == Some(404) => Err(Reason::NotFound

@@ -5,20 +5,24 @@ use std::{fs, path::PathBuf, time::Duration};
 use bollard::{
     errors::Error,
     models::{ContainerCreateBody, ContainerInspectResponse},
-    query_parameters::{CreateContainerOptions, LogsOptions, RemoveContainerOptions},
+    query_parameters::{
+        CreateContainerOptions, LogsOptions, RemoveContainerOptions, RemoveVolumeOptions,
+    },
 };
 use futures_util::StreamExt;
-use sandboxctl_sandbox::backend::{MachineStatus, SandboxContext, state_write_error};
+use sandboxctl_sandbox::backend::{self, MachineStatus, SandboxContext, state_write_error};
 use sandboxd_proto::{Reason, Result};
 use tokio::time;
 
 use crate::{
+    account,
     backend::DockerBackend,
     config,
     engine::{Engine, http_status},
-    protect, snapshot,
+    mounts, protect, snapshot,
 };
 
+const CREATE: &str = "create the container";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const OBSERVE_TIMEOUT: Duration = Duration::from_secs(5);
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -65,33 +69,52 @@ impl DockerBackend {
     }
 }
 
-/// Creates the container with a shared socket if the engine allows that, and otherwise for the relay.
+/// Creates the container, with an account for its user if that needs one.
 pub(crate) async fn create(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()> {
     let engine = backend.engine().await?;
     let name = backend.container_name(sandbox);
-    let create_error = |error| engine.failure("create the container", error);
     if backend.settings.name_suffix.is_some() {
         // The container that this one replaces may yet be needed, so the files that the two share stay as they are.
-        let body =
-            config::create_body(sandbox, &backend.settings, &engine, Transport::of(sandbox))?;
-        return create_named(&engine, &name, body)
-            .await
-            .map_err(create_error);
+        return create_with(&engine, sandbox, backend, Transport::of(sandbox)).await;
     }
+    let transport = create_first(&engine, sandbox, backend).await?;
+    let tables = account::changed_tables(&engine, sandbox, backend).await?;
+    if !tables.is_empty() {
+        if !backend.settings.read_only_root {
+            account::upload(&engine, &name, &tables).await?;
+        } else if transport == Transport::SharedSocket {
+            // An engine writes nothing to a read-only root, and adds no mount to a container that exists.
+            account::save_for_mounting(sandbox, &tables)?;
+            force_remove(&engine, &name).await?;
+            create_with(&engine, sandbox, backend, transport).await?;
+        }
+    }
+    if transport == Transport::SharedSocket {
+        protect::require_own_daemon(&engine, sandbox).await?;
+    }
+    Ok(())
+}
+
+/// Creates the container with a shared socket if the engine allows that, and otherwise for the relay.
+async fn create_first(
+    engine: &Engine,
+    sandbox: &SandboxContext,
+    backend: &DockerBackend,
+) -> Result<Transport> {
     if engine.shares_sockets(backend.settings.runtime.as_deref()) {
         let hosts = hosts_file(sandbox);
-        config::write_hosts(sandbox, &hosts).map_err(state_write_error)?;
+        config::write_readable(&hosts, backend::hosts_file(&sandbox.id))
+            .map_err(state_write_error)?;
         sandbox
             .host
             .binary
             .link_into(&sandbox.run_dir())
             .map_err(state_write_error)?;
-        let body =
-            config::create_body(sandbox, &backend.settings, &engine, Transport::SharedSocket)?;
-        match create_named(&engine, &name, body).await {
-            Ok(()) => return protect::require_own_daemon(&engine, sandbox).await,
+        let body = config::create_body(sandbox, backend, engine, Transport::SharedSocket)?;
+        match create_named(engine, &backend.container_name(sandbox), body).await {
+            Ok(()) => return Ok(Transport::SharedSocket),
             Err(error) if is_missing_bind_source(&error) => {}
-            Err(error) => return Err(create_error(error)),
+            Err(error) => return Err(engine.failure(CREATE, error)),
         }
         // The controller is itself in a container, and the engine does not see its files.
         if sandbox.spec.mount.is_some() {
@@ -101,10 +124,20 @@ pub(crate) async fn create(sandbox: &SandboxContext, backend: &DockerBackend) ->
         }
         fs::remove_file(hosts).map_err(state_write_error)?;
     }
-    let body = config::create_body(sandbox, &backend.settings, &engine, Transport::Relay)?;
-    create_named(&engine, &name, body)
+    create_with(engine, sandbox, backend, Transport::Relay).await?;
+    Ok(Transport::Relay)
+}
+
+async fn create_with(
+    engine: &Engine,
+    sandbox: &SandboxContext,
+    backend: &DockerBackend,
+    transport: Transport,
+) -> Result<()> {
+    let body = config::create_body(sandbox, backend, engine, transport)?;
+    create_named(engine, &backend.container_name(sandbox), body)
         .await
-        .map_err(create_error)
+        .map_err(|error| engine.failure(CREATE, error))
 }
 
 pub(crate) async fn create_named(
@@ -276,6 +309,17 @@ pub(crate) async fn remove(sandbox: &SandboxContext, backend: &DockerBackend) ->
         protect::remove_helper(&engine, sandbox).await;
     }
     force_remove(&engine, &backend.container_name(sandbox)).await?;
+    for volume in mounts::named_volumes(sandbox, backend, &engine) {
+        let removed = engine
+            .client
+            .remove_volume(&volume, None::<RemoveVolumeOptions>)
+            .await;
+        if let Err(error) = removed
+            && http_status(&error) != Some(404)
+        {
+            return Err(engine.failure("remove a volume", error));
+        }
+    }
     // The image of a deleted snapshot goes with the last container that uses it.
     if let Some(saved) = &backend.settings.snapshot
         && !sandbox.host.has_snapshot(&saved.id)?

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     error::Error as _,
-    path::Path,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,16 +13,17 @@ use bollard::{
     models::{ContainerInspectResponse, ImageInspect, SystemInfo},
     query_parameters::InspectImageOptions,
 };
-use sandboxctl_host::docker_login::config_dir;
 use sandboxctl_host::lock;
 use sandboxctl_sandbox::backend::HostEnv;
 use sandboxd_proto::{Failure, Reason, Result};
 use tokio::time::{self, Instant};
 
-use crate::settings::EngineAddress;
+use crate::{
+    address,
+    info::{self, Report},
+    settings::EngineAddress,
+};
 
-const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
-const REQUEST_TIMEOUT_SECS: u64 = 120;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a connection and its [`SystemInfo`] are reused.
 const CACHE_TTL: Duration = Duration::from_secs(60);
@@ -31,6 +31,8 @@ const CACHE_TTL: Duration = Duration::from_secs(60);
 pub(crate) struct Engine {
     pub client: Docker,
     pub info: SystemInfo,
+    /// Podman serves Docker's API, and differs in what it reports and in the options that it honours.
+    pub is_podman: bool,
     host: String,
     connected_at: Instant,
 }
@@ -52,39 +54,9 @@ impl EngineCache {
     }
 }
 
-/// The address of the engine that a caller's variables name.
-pub(crate) fn address(host_env: &HostEnv) -> EngineAddress {
-    let host = host_env
-        .get("DOCKER_HOST")
-        .map_or(DEFAULT_HOST, String::as_str);
-    let uses_tls = host.starts_with("https://")
-        || (host.starts_with("tcp://") && host_env.contains_key("DOCKER_TLS_VERIFY"));
-    let certificates = if !uses_tls {
-        None
-    } else if let Some(directory) = host_env.get("DOCKER_CERT_PATH") {
-        Some(directory.into())
-    } else {
-        config_dir(host_env)
-    };
-    EngineAddress {
-        host: host.to_owned(),
-        certificates,
-    }
-}
-
-/// Whether a caller names an engine, or the machine has the default socket or an engine's program.
-pub(crate) fn is_installed(host_env: &HostEnv) -> bool {
-    let default_socket = Path::new(DEFAULT_HOST.trim_start_matches("unix://"));
-    if host_env.contains_key("DOCKER_HOST") || default_socket.exists() {
-        return true;
-    }
-    let search_path = host_env.get("PATH").map_or("", String::as_str);
-    std::env::split_paths(search_path).any(|directory| directory.join("dockerd").is_file())
-}
-
 /// Describes the engine that a caller's variables name.
 pub(crate) async fn probe(host_env: &HostEnv) -> Result<String> {
-    let engine = Engine::connect(&address(host_env)).await?;
+    let engine = Engine::connect(&address::resolve(host_env)?).await?;
     let version = engine.info.server_version.as_deref().unwrap_or("?");
     let api = engine.client.client_version();
     let transport = if engine.shares_sockets(None) {
@@ -109,11 +81,13 @@ pub(crate) fn http_status(error: &Error) -> Option<u16> {
 impl Engine {
     async fn connect(address: &EngineAddress) -> Result<Self> {
         let connect = async {
-            let client = new_client(address)?.negotiate_version().await?;
-            let info = client.info().await?;
+            let client = address::new_client(address)?.negotiate_version().await?;
+            let Report { info, is_podman } =
+                info::fetch(&client, is_unix_socket(&address.host)).await?;
             Ok(Self {
                 client,
                 info,
+                is_podman,
                 host: address.host.clone(),
                 connected_at: Instant::now(),
             })
@@ -163,7 +137,7 @@ impl Engine {
     }
 
     pub(crate) fn is_on_this_machine(&self) -> bool {
-        self.host.starts_with("unix://")
+        is_unix_socket(&self.host)
     }
 
     /// Whether a container can use a socket in a mounted directory. That needs one kernel, and no SELinux label or
@@ -184,11 +158,17 @@ impl Engine {
     }
 }
 
+fn is_unix_socket(host: &str) -> bool {
+    host.starts_with("unix://")
+}
+
 fn connection_error(host: &str, error: &Error) -> Failure {
     let root = std::iter::successors(error.source(), |cause| (*cause).source()).last();
     let cause = root.map_or_else(|| error.to_string(), ToString::to_string);
     let hint = if cause.contains("Permission denied") {
         "add this user to the engine's group, or use a rootless engine"
+    } else if cause.to_lowercase().contains("certificate") {
+        "check ca.pem, cert.pem and key.pem in DOCKER_CERT_PATH, or those of the Docker context"
     } else {
         "start the engine or set DOCKER_HOST; a sandbox without an image needs none"
     };
@@ -197,18 +177,4 @@ fn connection_error(host: &str, error: &Error) -> Failure {
             "cannot reach the container engine at {host}: {cause}"
         ))
         .hint(hint)
-}
-
-fn new_client(address: &EngineAddress) -> Result<Docker, Error> {
-    let Some(directory) = &address.certificates else {
-        return Docker::connect_with_host(&address.host);
-    };
-    Docker::connect_with_ssl(
-        &address.host,
-        &directory.join("key.pem"),
-        &directory.join("cert.pem"),
-        &directory.join("ca.pem"),
-        REQUEST_TIMEOUT_SECS,
-        bollard::API_DEFAULT_VERSION,
-    )
 }

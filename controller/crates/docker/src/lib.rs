@@ -7,6 +7,8 @@
 //! There are two `Transport`s. Where the engine shares this machine's files and kernel, the daemon and its socket arrive by a
 //! read-only mount. Otherwise the daemon is uploaded to a volume, and the `relay` carries its connection.
 
+mod account;
+mod address;
 mod archive;
 mod backend;
 mod build;
@@ -17,11 +19,15 @@ mod credentials;
 mod engine;
 mod flatten;
 mod image;
+mod info;
 mod leftovers;
+mod limits;
+mod mounts;
 mod protect;
 mod relay;
 mod resolve;
 mod settings;
 mod snapshot;
+mod volumes;
 
 pub use self::backend::DockerFactory;

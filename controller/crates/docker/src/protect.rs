@@ -20,9 +20,9 @@ use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
 
 use crate::{
     backend::DockerBackend,
-    config::bind_read_only,
     container::{container_name, create_named, exit_message},
     engine::{Engine, http_status},
+    mounts::bind_read_only,
 };
 
 /// An image with no files.

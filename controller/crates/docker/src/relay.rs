@@ -40,7 +40,7 @@ pub(crate) async fn upload_daemon(
 
 fn pack(program: &Path) -> io::Result<Vec<u8>> {
     let file = File::open(program)?;
-    let mut archive = Archive::new();
+    let mut archive = Archive::with_mode(0o755);
     archive.append("sandboxd", file.metadata()?.len(), file)?;
     archive.finish()
 }

@@ -1,19 +1,22 @@
 //! Validates a request against the engine and the image, and fills in the rest of the spec.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use bollard::models::ImageConfig;
-use sandboxctl_host::{principal::Role, progress::ProgressReporter};
+use sandboxctl_host::progress::ProgressReporter;
 use sandboxctl_sandbox::{
     MachineSpec,
-    backend::{BackendSpec, DEFAULT_PIDS, Host, MachineRequest, Mount, Owner},
+    backend::{BackendSpec, Host, MachineRequest, Mount, Owner},
 };
 use sandboxd_proto::{Reason, Result};
 
 use crate::{
+    address,
     backend::NAME,
-    engine::{self, Engine, EngineCache},
+    engine::{Engine, EngineCache},
     image,
+    info::SELINUX_ENFORCE,
+    limits,
     settings::ContainerSettings,
     snapshot,
 };
@@ -38,13 +41,14 @@ pub(crate) async fn resolve(
     let saved: Option<ContainerSettings> = request.snapshot_settings(NAME)?;
     let address = match &saved {
         Some(saved) => saved.engine.clone(),
-        None => engine::address(&request.host_env),
+        None => address::resolve(&request.host_env)?,
     };
     let engine = engines.get(&address).await?;
-    resolve_limits(request, &mut spec, &engine)?;
+    limits::resolve(request, &mut spec, &engine)?;
     check_runtime(request, &engine)?;
     if let Some(mount) = &spec.mount {
-        spec.user = Some(mount_user(mount, &engine)?);
+        check_selinux(mount, &engine)?;
+        spec.user = Some(mount_user(mount, &engine, settings.runtime.as_deref())?);
     }
 
     let image = match &saved {
@@ -94,6 +98,8 @@ pub(crate) async fn resolve(
     if spec.user.is_none() {
         spec.user = image_user.clone();
     }
+    let adds_account =
+        spec.mount.is_some() || saved.as_ref().is_some_and(|saved| saved.adds_account);
     let container = ContainerSettings {
         engine: address,
         image: image_name,
@@ -103,6 +109,7 @@ pub(crate) async fn resolve(
         runtime: settings.runtime.clone(),
         read_only_root: settings.read_only_root,
         home,
+        adds_account,
         name_suffix: None,
     };
     spec.backend = BackendSpec::new(NAME, &container)?;
@@ -135,47 +142,31 @@ fn place_workspace(request: &MachineRequest, spec: &mut MachineSpec, config: &Im
     });
 }
 
-/// Refuses a limit that the engine would ignore, and sets the defaults that it can enforce.
-/// By default a container gets at most half of the engine's memory.
-fn resolve_limits(request: &MachineRequest, spec: &mut MachineSpec, engine: &Engine) -> Result<()> {
-    let info = &engine.info;
-    let enforces_memory = info.memory_limit == Some(true);
-    let enforces_pids = info.pids_limit == Some(true);
-    let enforces_cpus = info.cpu_cfs_quota == Some(true);
-    let unenforceable = |key: &str| {
-        request.refuse(
-            key,
-            format!("this engine cannot enforce `{key}`"),
-            "give the engine that cgroup controller, or remove the limit",
-        )
-    };
-    if spec.memory.is_some() && !enforces_memory {
-        return Err(unenforceable("memory"));
+/// Refuses a directory that SELinux would deny to the container. Relabelling it would affect the host's own services, and
+/// disabling the container's label would weaken its isolation.
+fn check_selinux(mount: &Mount, engine: &Engine) -> Result<()> {
+    if !engine.is_on_this_machine() || !engine.has_security_option("selinux") {
+        return Ok(());
     }
-    if spec.pids.is_some() && !enforces_pids {
-        return Err(unenforceable("pids"));
+    let is_permissive = fs::read(SELINUX_ENFORCE).is_ok_and(|mode| mode == b"0");
+    let mut label = [0; 256];
+    let length = rustix::fs::getxattr(&mount.path, "security.selinux", &mut label).unwrap_or(0);
+    let is_for_containers = String::from_utf8_lossy(&label[..length])
+        .trim_end_matches('\0')
+        .ends_with(":container_file_t:s0");
+    if is_permissive || is_for_containers {
+        return Ok(());
     }
-    if spec.cpus.is_some() && !enforces_cpus {
-        return Err(unenforceable("cpus"));
-    }
-    if enforces_memory && let Some(total) = info.mem_total {
-        let default = total.unsigned_abs() / 2;
-        let memory = spec.memory.unwrap_or(default);
-        if memory > default && !request.profile_limits_memory {
-            request
-                .principal
-                .require_role(Role::Operator, "raise the memory limit")?;
-        }
-        spec.memory = Some(memory);
-    }
-    if enforces_pids && spec.pids.is_none() {
-        spec.pids = Some(DEFAULT_PIDS);
-    }
-    Ok(())
+    Err(Reason::Setup
+        .because(format!(
+            "cannot mount {}: SELinux denies it to containers",
+            mount.path.display()
+        ))
+        .hint("add `--backend local`, which runs the same image, or use --copy"))
 }
 
 /// Returns the container's `UID:GID` that maps to the mounted directory's owner on the host.
-fn mount_user(mount: &Mount, engine: &Engine) -> Result<String> {
+fn mount_user(mount: &Mount, engine: &Engine, runtime: Option<&str>) -> Result<String> {
     let refuse = |problem: &str| {
         Err(Reason::Setup
             .because(format!("cannot mount {}: {problem}", mount.path.display()))
@@ -196,6 +187,10 @@ fn mount_user(mount: &Mount, engine: &Engine) -> Result<String> {
         return refuse("it belongs to another user");
     }
     if engine.has_security_option("rootless") {
+        // The relay runs from a volume that the container's root can write, and outside the guard of the directory.
+        if !engine.shares_sockets(runtime) {
+            return refuse("this rootless engine needs the relay, which commands could replace");
+        }
         return Ok("0:0".into());
     }
     let gid = if gid == 0 { NOGROUP } else { gid };

@@ -17,6 +17,9 @@ pub(crate) struct ContainerSettings {
     pub read_only_root: bool,
     /// HOME, if the image or the profile sets it.
     pub home: Option<String>,
+    /// Whether the user is, or in a snapshot was, the owner of a mounted directory, whom the image may not know.
+    #[serde(default)]
+    pub adds_account: bool,
     /// The end of the container's name, if a rollback created it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name_suffix: Option<String>,

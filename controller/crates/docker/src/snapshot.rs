@@ -1,6 +1,6 @@
 //! Snapshots of a container: a committed image, and an archive of each volume, because an image leaves volumes out.
 //!
-//! The engine writes and reads the archives. The host only stores them.
+//! The engine unpacks the archives. The host only stores them.
 
 use std::{
     collections::HashMap,
@@ -14,11 +14,9 @@ use bollard::{
     Docker,
     models::{ContainerConfig, ContainerInspectResponse, ImageConfig, ImageInspect},
     query_parameters::{
-        CommitContainerOptions, DownloadFromContainerOptions, ListImagesOptions,
-        RemoveImageOptions, UploadToContainerOptions,
+        CommitContainerOptions, ListImagesOptions, RemoveImageOptions, UploadToContainerOptions,
     },
 };
-use futures_util::StreamExt;
 use sandboxctl_sandbox::backend::{
     MAX_SNAPSHOT_BYTES, RUN, SandboxContext, SavedFiles, WorkspaceCopy, state_write_error,
 };
@@ -26,14 +24,17 @@ use sandboxd_proto::{Failure, Reason, Result, transport::CHUNK};
 
 use crate::{
     backend::DockerBackend,
+    connect,
+    container::{self, is_running},
     engine::{Engine, http_status},
     flatten,
     settings::{ContainerSettings, SnapshotSettings},
+    volumes,
 };
 
 pub(crate) const REPOSITORY: &str = "sandboxctl-snapshot";
 pub(crate) const LABEL: &str = "sandboxctl.snapshot";
-const COPY_TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const COPY_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Archives each volume of the container in `snapshot_dir`.
 pub(crate) async fn save_volumes(
@@ -43,39 +44,51 @@ pub(crate) async fn save_volumes(
 ) -> Result<SavedFiles> {
     let engine = backend.engine().await?;
     let name = backend.container_name(sandbox);
-    let client = long_timeout_client(&engine);
-    let copy_error = |error| engine.failure("copy the container", error);
-    let container = client
-        .inspect_container(&name, None)
+    let container = engine
+        .inspect(&name)
         .await
-        .map_err(copy_error)?;
+        .map_err(|error| engine.failure("copy the container", error))?;
+    let is_stopped = !is_running(&container);
     let volumes = writable_volumes(container);
+    let must_start = engine.is_podman && is_stopped && !volumes.is_empty();
+    if must_start {
+        connect::start(&engine, sandbox, &name).await?;
+    }
+    let saved = write_archives(&engine, sandbox, backend, volumes, snapshot_dir).await;
+    if must_start {
+        container::ensure_stopped(sandbox, backend).await?;
+    }
+    saved
+}
 
+async fn write_archives(
+    engine: &Engine,
+    sandbox: &SandboxContext,
+    backend: &DockerBackend,
+    volumes: Vec<PathBuf>,
+    snapshot_dir: &Path,
+) -> Result<SavedFiles> {
+    let name = backend.container_name(sandbox);
     // The workspace comes last, so that its withheld files are looked up right after it is copied.
     let mut downloads: Vec<_> = volumes.iter().enumerate().collect();
     downloads.sort_by_key(|(_, volume)| **volume == sandbox.spec.workspace);
     let mut total_bytes = 0;
     let mut workspace = None;
     for (index, volume) in downloads {
-        let mut path = volume.display().to_string();
-        if backend.settings.read_only_root {
-            // Archive only the contents. See `restore`.
-            path.push_str("/.");
-        }
-        let mut chunks =
-            client.download_from_container(&name, Some(DownloadFromContainerOptions { path }));
         let archive_path = archive_path(snapshot_dir, index);
         let mut archive = File::create(&archive_path).map_err(state_write_error)?;
-        while let Some(chunk) = chunks.next().await {
-            let chunk = chunk.map_err(copy_error)?;
+        let write = |chunk: &[u8]| {
             total_bytes += chunk.len() as u64;
             if total_bytes > MAX_SNAPSHOT_BYTES {
                 return Err(Reason::LimitExceeded
                     .because("its volumes hold more than 32 GiB")
                     .hint("delete some files"));
             }
-            archive.write_all(&chunk).map_err(state_write_error)?;
-        }
+            archive.write_all(chunk).map_err(state_write_error)
+        };
+        // See `restore` for the two layouts.
+        let contents_only = backend.settings.read_only_root;
+        volumes::archive(engine, &name, volume, contents_only, write).await?;
         if *volume == sandbox.spec.workspace {
             workspace = Some(WorkspaceCopy::TarArchive(archive_path));
         }
@@ -165,14 +178,12 @@ async fn commit(sandbox: &SandboxContext, backend: &DockerBackend, id: &str) -> 
         repo: Some(REPOSITORY.into()),
         tag: Some(id.into()),
         pause: false,
-        ..Default::default()
-    };
-    let config = ContainerConfig {
-        labels: Some(HashMap::from([(LABEL.into(), id.into())])),
+        // Podman 4 ignores a label in the configuration.
+        changes: Some(format!("LABEL {LABEL}={id}")),
         ..Default::default()
     };
     let image = long_timeout_client(&engine)
-        .commit_container(options, config)
+        .commit_container(options, ContainerConfig::default())
         .await
         .map_err(|error| engine.failure("copy the container", error))?;
     Ok(image.id)
@@ -232,7 +243,7 @@ pub(crate) async fn remove_image(backend: &DockerBackend, id: &str) -> Result<()
     if let Some(saved) = &backend.settings.snapshot
         && saved.id == id
     {
-        references.push(backend.settings.image_id.clone());
+        references.push(id_reference(&backend.settings.image_id));
     }
     for reference in references {
         let removed = engine
@@ -267,7 +278,7 @@ pub(crate) async fn remove_unfinished(backend: &DockerBackend, id: &str) -> Resu
     for image in &images {
         let removed = engine
             .client
-            .remove_image(&image.id, None::<RemoveImageOptions>, None)
+            .remove_image(&id_reference(&image.id), None::<RemoveImageOptions>, None)
             .await;
         removed.map_err(|error| engine.failure("remove the image", error))?;
     }
@@ -275,12 +286,18 @@ pub(crate) async fn remove_unfinished(backend: &DockerBackend, id: &str) -> Resu
 }
 
 pub(crate) async fn find_image(engine: &Engine, saved: &ContainerSettings) -> Result<ImageInspect> {
-    let found = engine.inspect_image(&saved.image_id).await;
+    let found = engine.inspect_image(&id_reference(&saved.image_id)).await;
     found.map_err(|error| {
         engine
             .failure("find the snapshot's image", error)
             .hint("someone has deleted it; remove the snapshot")
     })
+}
+
+/// Names an image by its ID. Podman returns IDs without their algorithm, and answers such an ID with status 500 instead of
+/// 404 once the image is gone.
+fn id_reference(id: &str) -> String {
+    format!("sha256:{}", id.trim_start_matches("sha256:"))
 }
 
 pub(crate) fn is_snapshot(config: &ImageConfig) -> bool {

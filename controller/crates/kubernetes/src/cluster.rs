@@ -15,6 +15,7 @@ use crate::{
     errors::{api_error, timeout_error},
     json::text,
     manifest::CONTROLLER_LABEL,
+    oidc,
     settings::ClusterAddress,
     status::PodStatus,
     survey::SurveyCache,
@@ -115,6 +116,7 @@ pub(crate) struct Cluster {
     /// The value of the [`CONTROLLER_LABEL`] label on this controller's objects.
     pub controller_id: String,
     client: Client,
+    oidc_expiry_ms: Option<i64>,
     pub exec_client: Client,
     pub watch: Watch,
     pub surveys: SurveyCache,
@@ -136,6 +138,7 @@ impl Cluster {
                 ))
                 .hint("put that address back in the kubeconfig"));
         }
+        oidc::require_unexpired(&config)?;
         let credentials_error = |error| Failure {
             reason: Reason::Setup,
             ..api_error("use the cluster's credentials", &error)
@@ -151,6 +154,7 @@ impl Cluster {
             address: address.clone(),
             controller_id,
             client,
+            oidc_expiry_ms: oidc::expiry_ms(&config),
             exec_client,
             watch,
             surveys: Default::default(),
@@ -158,11 +162,13 @@ impl Cluster {
         })
     }
 
-    /// Whether the client's certificate has expired. A credential plugin's certificate is read only once.
+    /// Whether the client's credential has expired. A credential plugin's certificate and an OIDC token are read only once.
     pub(crate) fn has_expired(&self) -> bool {
-        self.client
-            .valid_until()
-            .is_some_and(|end| end.as_millisecond() <= now_ms())
+        let certificate_expiry_ms = self.client.valid_until().map(|end| end.as_millisecond());
+        [certificate_expiry_ms, self.oidc_expiry_ms]
+            .into_iter()
+            .flatten()
+            .any(|expiry| expiry <= now_ms())
     }
 
     /// Reads the status of one of this controller's pods from the API, which can be ahead of the watch.

@@ -19,6 +19,7 @@ mod kubeconfig;
 mod machine;
 mod manifest;
 mod network_policy;
+mod oidc;
 mod records;
 mod resolve;
 mod settings;

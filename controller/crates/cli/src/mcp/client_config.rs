@@ -11,11 +11,12 @@ use serde_json::json;
 use crate::{display, non_empty_env};
 
 /// The variables that choose a configuration, a controller, an engine or a cluster. None of them holds a secret.
-const FORWARDED_VARIABLES: [&str; 19] = [
+const FORWARDED_VARIABLES: [&str; 20] = [
     "DOCKER_CERT_PATH",
     "DOCKER_CONFIG",
     "DOCKER_CONTEXT",
     "DOCKER_HOST",
+    "DOCKER_TLS",
     "DOCKER_TLS_VERIFY",
     "GNUPGHOME",
     "KUBECONFIG",
