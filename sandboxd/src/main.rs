@@ -34,6 +34,7 @@ mod shutdown;
 mod tunnel;
 mod usage;
 mod users;
+mod volume;
 
 use std::{env, process::ExitCode};
 
@@ -59,6 +60,7 @@ fn main() -> ExitCode {
         ["protect", plan_file] => jail::protect(Some(plan_file)),
         ["pod", rest @ ..] => pod::run(rest),
         ["relay", socket] => relay::run(socket.as_ref()),
+        ["pack-volume", directory, top] => volume::pack(directory.as_ref(), top.as_ref()),
         ["health", address] => address.parse().and_then(listen::check_health),
         ["--version"] => {
             println!("sandboxd {}", env!("CARGO_PKG_VERSION"));

@@ -24,6 +24,7 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --bare                Creates no file but the working directory, and gives commands no default variables
   --user-path           Appends ~/.local/bin and similar directories to the PATH of commands
   --shared-workspace    Drops root permanently, and forbids creating setuid files
+  --confine             Forbids new user namespaces, mounts and other system calls that can gain privileges
   --emulate-root        Stays the only user, and makes changes of user and owner appear to succeed
   --broker-renames      Renames the directories that an overlay refuses to rename
   --exit-on-disconnect  Exits when the controller disconnects
@@ -44,6 +45,7 @@ pub(crate) struct Options {
     pub bare: bool,
     pub user_path: bool,
     pub shared_workspace: bool,
+    pub confine: bool,
     pub emulate_root: bool,
     pub broker_renames: bool,
     pub exit_on_disconnect: bool,
@@ -84,6 +86,7 @@ impl Options {
                 "--bare" => options.bare = true,
                 "--user-path" => options.user_path = true,
                 "--shared-workspace" => options.shared_workspace = true,
+                "--confine" => options.confine = true,
                 "--emulate-root" => options.emulate_root = true,
                 "--broker-renames" => options.broker_renames = true,
                 "--exit-on-disconnect" => options.exit_on_disconnect = true,
