@@ -89,12 +89,12 @@ class Machine:
         command = shlex.split(f"""
             qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m {MEMORY_MIB} -nodefaults -nic none -display none
             -pidfile pid -serial file:console.log -kernel '{built}/kernel'
-            -append 'root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off'
-            -device nvme,serial=vm -device virtio-rng-pci -device virtio-serial-pci
+            -append 'root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet mitigations=off'
+            -device nvme,serial=vm,drive=disk -device virtio-blk-pci,drive=swap
+            -device virtio-rng-pci -device virtio-serial-pci
         """)
         for name in ["disk", "swap"]:
             command += ["-drive", f"id={name},file={built}/{name},format=raw,if=none,snapshot=on,cache=unsafe"]
-            command += ["-device", f"nvme-ns,drive={name}"]
         for port in [f"port{number}" for number in range(PORTS)]:
             command += ["-chardev", f"socket,id={port},path={directory / port},server=on,wait=off"]
             command += ["-device", f"virtserialport,chardev={port},name={port}"]
@@ -107,7 +107,11 @@ class Machine:
         wait_until(lambda: qemu.poll() is not None or (directory / f"port{PORTS - 1}").exists(), "QEMU listens")
         assert qemu.poll() is None, (directory / "qemu.log").read_text()
         machine = Machine(directory)
-        machine.root.run("true")
+        try:
+            machine.root.run("true")
+        except OSError as error:
+            qemu.terminate()
+            raise RuntimeError(f"the machine did not boot:\n{machine.console.read_text(errors='replace')}") from error
         return machine
 
     def install(self, sandboxctl: Path) -> None:
