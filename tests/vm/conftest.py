@@ -25,12 +25,18 @@ def machine(tmp_path_factory):
     machine.stop()
 
 
+def pytest_runtest_makereport(item, call):
+    """Ends the run when the machine hangs, because every later test would wait for its timeout too."""
+    if call.excinfo and call.excinfo.errisinstance(OSError):
+        item.session.shouldstop = "the virtual machine does not respond"
+
+
 @pytest.fixture(autouse=True)
 def journal(machine):
     """Prints the test's part of the journal, which pytest shows if the test fails."""
     start = machine.root.run("date +%s")
     yield
-    print(machine.root.run(f"journalctl --since @{start} --lines 150 --no-hostname"))
+    print(machine.root.run(f"journalctl --since @{start} --no-hostname --facility daemon,user"))
 
 
 @pytest.fixture
@@ -49,9 +55,9 @@ def root(machine):
     yield account
     machine.root.attempt("""
         export HOME=/root
-        systemctl disable --now sandboxctl || true
-        for id in $(sandboxctl ls | awk 'NR > 1 { print $1 }'); do sandboxctl rm $id || true; done
-        sandboxctl stop --now
+        sandboxctl rm --label test || true
+        sandboxctl stop --now || true
+        systemctl disable --now --no-reload sandboxctl
     """)
     account.end_processes()
 

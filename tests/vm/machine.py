@@ -86,8 +86,9 @@ class Machine:
     def boot(directory: Path, *, detach: bool = False) -> "Machine":
         """Boots a machine whose disk is discarded when it stops. Unless detached, it stops with this process."""
         built = subprocess.check_output([HERE / "build-root"], text=True).strip()
+        # An old processor model is quicker to emulate: the guest then uses no AVX and no `rep stosb`.
         command = shlex.split(f"""
-            qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m {MEMORY_MIB} -nodefaults -nic none -display none
+            qemu-system-x86_64 -accel tcg -cpu Westmere -smp 1 -m {MEMORY_MIB} -nodefaults -nic none -display none
             -pidfile pid -serial file:console.log -kernel '{built}/kernel'
             -append 'root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet mitigations=off'
             -device nvme,serial=vm,drive=disk -device virtio-blk-pci,drive=swap

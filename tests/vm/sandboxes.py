@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 IMAGE = "localhost/busybox"
 LIMITS = "--memory 64MiB --cpus 0.2"
+BUSY_LOOP = "i=0 && while [ $i -lt 500 ]; do i=$((i + 1)); done"
 CGROUP_ROOT = PurePosixPath("/sys/fs/cgroup")
 
 numbers = itertools.count(1_000_000)
@@ -25,7 +26,7 @@ class Sandbox:
         number = next(numbers)
         self.name = f"{kind}-{number}"
         self.background = f"sleep {number}"
-        shell.run(f"sandboxctl create --name {self.name} {options}")
+        shell.run(f"sandboxctl create --name {self.name} --label test=yes {options}")
         self.pid = self.start_background(shell, f"echo {self.name} >kept")
 
     def exec(self, shell, script):
@@ -37,7 +38,8 @@ class Sandbox:
 
     def is_running(self):
         """Whether the same background process still runs, which means that the sandbox was not restarted."""
-        return self.root.attempt(f"pgrep -fx '{self.background}'").stdout == self.pid
+        command_line = self.root.attempt(f"mapfile -d '' words </proc/{self.pid}/cmdline; echo ${{words[*]}}")
+        return command_line.stdout == self.background
 
     def restart(self, shell):
         """Uses a sandbox whose processes have ended, and checks that it has kept its file."""
@@ -59,17 +61,14 @@ class Sandbox:
         self.cgroup_with("memory.max", str(64 << 20))
         self.cgroup_with("cpu.max", "20000 100000")
 
-    def assert_memory_binds(self, shell):
+    def assert_hog_is_killed(self, shell):
         # The hog would fit if the sandbox could use as much swap as memory.
-        hog = self.exec(shell, f"{allocate('16M')} && echo fits && exec {allocate('80M')}")
+        hog = self.exec(shell, f"{allocate('8M')} && echo fits && {BUSY_LOOP} && exec {allocate('80M')}")
         assert (hog["stdout"], hog["signal"], hog["oom_killed"]) == ("fits\n", 9, True), f"{self.name}: {hog}"
 
-    def assert_cpus_bind(self, shell):
-        stat = shlex.quote(self.cgroup_with("cpu.max", "20000 100000") + "/cpu.stat")
-        read_throttled = f"sed -n 's/^nr_throttled //p' {stat}"
-        before = int(self.root.run(read_throttled))
-        shell.run(self._command("i=0; while [ $i -lt 1000 ]; do i=$((i + 1)); done"))
-        assert int(self.root.run(read_throttled)) > before, f"{self.name} was not throttled"
+    def throttled_periods(self):
+        stat = self.root.run(f"echo $(<'{self.cgroup_with('cpu.max', '20000 100000')}/cpu.stat')").split()
+        return int(stat[stat.index("nr_throttled") + 1])
 
     def _command(self, script, options=""):
         return f"sandboxctl exec {options} {self.name} -- sh -c {shlex.quote(script)}"
@@ -90,9 +89,10 @@ def assert_limits_are_set(sandboxes):
 
 
 def assert_limits_bind(shell, sandboxes):
-    """Checks that each sandbox still runs the same processes, kills a memory hog and throttles a busy loop."""
+    """Checks that each sandbox still runs the same processes, and throttles and kills a hog."""
     assert_limits_are_set(sandboxes)
     for sandbox in sandboxes:
-        sandbox.assert_memory_binds(shell)
-        sandbox.assert_cpus_bind(shell)
+        throttled = sandbox.throttled_periods()
+        sandbox.assert_hog_is_killed(shell)
+        assert sandbox.throttled_periods() > throttled, f"{sandbox.name} was not throttled"
         assert sandbox.is_running()

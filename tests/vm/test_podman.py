@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from sandboxes import IMAGE, Sandbox
+from sandboxes import BUSY_LOOP, IMAGE, Sandbox
 
 
 @pytest.fixture
@@ -20,11 +20,14 @@ def create(machine, shell, options=""):
 def test_slow_a_memory_limit_allows_no_swap(machine, shell):
     sandbox = create(machine, shell, "--memory 64MiB")
     sandbox.cgroup_with("memory.swap.max", "0")
-    sandbox.assert_memory_binds(shell)
+    sandbox.assert_hog_is_killed(shell)
 
 
 def test_slow_a_cpu_limit_throttles(machine, shell):
-    create(machine, shell, "--cpus 0.2").assert_cpus_bind(shell)
+    sandbox = create(machine, shell, "--cpus 0.2")
+    throttled = sandbox.throttled_periods()
+    sandbox.exec(shell, BUSY_LOOP)
+    assert sandbox.throttled_periods() > throttled
 
 
 def test_slow_removing_a_snapshot_removes_its_image(machine, shell):
