@@ -16,7 +16,7 @@ mod unpack;
 use std::{io, path::Path};
 
 pub use copy::{copy_content, copy_tree};
-pub use disk::has_disk_space;
+pub use disk::{DiskSpace, Supply, has_disk_space};
 pub use merge::SplitLinks;
 pub use pack::{Packer, item_name};
 pub use remove::{list_names, remove_tree};

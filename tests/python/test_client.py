@@ -231,6 +231,14 @@ def test_the_ended_lease_of_another_is_named_and_can_be_taken_over(home):
     client.close()
 
 
+def test_a_sandbox_over_its_disk_limit_is_stopped_and_says_why():
+    with sandboxctl.connect().create(disk=8 << 20) as box:
+        assert box.info().disk == 8 << 20
+        with pytest.raises(errors.OutcomeUnknown, match="over its disk limit"):
+            box.exec("head -c 9000000 /dev/zero >large; sleep 60")
+        assert box.exec("rm large && echo gone").stdout == "gone\n"
+
+
 def test_reload_applies_the_profile_and_warns_of_what_it_cannot(home):
     with sandboxctl.connect().create(mode="allow_all") as box:
         (home / "config.toml").write_text("[profile.default]\npermissions.deny = ['bash']\nsandbox.pids = 99")

@@ -6660,6 +6660,9 @@ pub struct CreateRequest {
     /// mounted directory.
     #[prost(string, repeated, tag = "30")]
     pub share: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The limit on the sandbox's files, in bytes. The sandbox is stopped when they exceed it.
+    #[prost(uint64, optional, tag = "31")]
+    pub disk: ::core::option::Option<u64>,
 }
 /// Time limits for a sandbox. An absent field keeps the current or default limit, and zero means no limit.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -6785,6 +6788,9 @@ pub struct Sandbox {
     /// The maximum number of processes and threads.
     #[prost(uint64, optional, tag = "15")]
     pub pids: ::core::option::Option<u64>,
+    /// The limit on the sandbox's files, in bytes.
+    #[prost(uint64, optional, tag = "40")]
+    pub disk: ::core::option::Option<u64>,
     /// The container's name.
     #[prost(string, optional, tag = "16")]
     pub container: ::core::option::Option<::prost::alloc::string::String>,

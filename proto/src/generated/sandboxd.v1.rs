@@ -5035,7 +5035,7 @@ pub struct LayerJob {
     #[prost(message, optional, tag = "2")]
     pub users: ::core::option::Option<UserMapping>,
     /// What to do.
-    #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
+    #[prost(oneof = "layer_job::Work", tags = "3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
     pub work: ::core::option::Option<layer_job::Work>,
 }
 /// Nested message and enum types in `LayerJob`.
@@ -5073,6 +5073,9 @@ pub mod layer_job {
         /// Extracts a build's context, a tar archive that follows the job, into the empty layer with this name.
         #[prost(string, tag = "12")]
         ExtractContext(::prost::alloc::string::String),
+        /// Measures the files of a sandbox that may be running.
+        #[prost(message, tag = "13")]
+        MeasureSandbox(super::MeasureSandbox),
     }
 }
 /// A request to copy layers into one that has the same effect.
@@ -5096,6 +5099,22 @@ pub struct CopyLayers {
     /// The most that the copy may write, in bytes.
     #[prost(uint64, tag = "6")]
     pub max_bytes: u64,
+}
+/// A request to add up the files of a sandbox, which may change meanwhile. Each counts as at least one block.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct MeasureSandbox {
+    /// The absolute paths of an overlay's directories, from the top down. Only what the overlay shows is counted.
+    #[prost(string, repeated, tag = "1")]
+    pub layers: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The absolute paths of further files and directories.
+    #[prost(string, repeated, tag = "2")]
+    pub paths: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The processes whose open files count if they have been deleted.
+    #[prost(int32, repeated, tag = "3")]
+    pub processes: ::prost::alloc::vec::Vec<i32>,
+    /// The time from which a file counts as changed, in milliseconds since 1970.
+    #[prost(int64, tag = "4")]
+    pub since_ms: i64,
 }
 /// A request to move the `staged` directory of a layer to a path in that layer's files.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -5173,6 +5192,12 @@ pub struct LayerReport {
     /// From a probe: whether seccomp notifications work. They do not below a process that already receives them.
     #[prost(bool, tag = "5")]
     pub can_intercept_calls: bool,
+    /// From `measure_sandbox`: the part of `bytes` that is in changed files.
+    #[prost(uint64, tag = "6")]
+    pub changed_bytes: u64,
+    /// From `measure_sandbox`: the part of `entries` that has changed.
+    #[prost(uint64, tag = "7")]
+    pub changed_entries: u64,
 }
 /// A request to read a notebook.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

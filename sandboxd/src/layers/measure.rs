@@ -9,7 +9,7 @@ use sandboxd_proto::daemon::LayerReport;
 use super::{files::open_directory, files_of};
 
 /// The unit of `st_blocks`.
-const BLOCK_BYTES: u64 = 512;
+pub(super) const BLOCK_BYTES: u64 = 512;
 
 /// Leaves out whatever is nested more than [`MAX_DEPTH`] deep.
 pub(super) fn measure(layer: &str) -> io::Result<LayerReport> {

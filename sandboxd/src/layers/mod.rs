@@ -2,6 +2,7 @@
 //!
 //! A layer's files are hostile, and may belong to many users. So a job runs as root of a user namespace that has exactly
 //! those users, and never as the host's root. Its working directory is the layer store, and it follows no link in a layer.
+//! The one exception is [`sandbox_size`], which reads only names and attributes.
 
 mod build;
 mod copy;
@@ -10,6 +11,7 @@ mod manifest;
 mod measure;
 mod mounted;
 mod pack;
+mod sandbox_size;
 mod unpack;
 
 use std::{
@@ -56,17 +58,21 @@ fn do_job() -> Result<LayerReport> {
     let mapping = job.users.unwrap_or_default();
 
     env::set_current_dir(&job.store).step("open the layer store")?;
+    allow_all_descriptors().step("raise the limit on open files")?;
+    if let Work::MeasureSandbox(request) = &work {
+        return sandbox_size::measure(request, &mapping).step("measure the sandbox's files");
+    }
     let mapped_store = match &work {
         Work::Probe(overlay) => overlay::open_mapped_store(overlay, mapping.root)?,
         _ => None,
     };
     users::become_root_of(&mapping).step("enter the layers' user namespace")?;
-    allow_all_descriptors().step("raise the limit on open files")?;
 
     let mut report = LayerReport::default();
     match work {
         Work::Copy(request) => report = copy::copy(&request).step("copy the files")?,
         Work::Measure(layer) => report = measure::measure(&layer).step("measure the files")?,
+        Work::MeasureSandbox(_) => unreachable!("this job has returned above"),
         Work::Remove(layer) => empty(layer.as_ref()).step("delete the files")?,
         Work::Probe(overlay) => {
             mounted::probe(&overlay, mapped_store).step("use an overlay")?;

@@ -11,7 +11,7 @@ fn an_orchestrator_may_narrow_a_profile_and_never_widen_it() {
     let rig = Rig::default();
     rig.configure(
         "profile.default.sandbox = { pids = 100, images = ['example.com/acme/*'] }\n\
-         profile.small.sandbox = { memory = '64MiB', cpus = 1 }\nprofile.theirs.teams = ['blue']",
+         profile.small.sandbox = { memory = '64MiB', cpus = 1, disk = '1GiB' }\nprofile.theirs.teams = ['blue']",
     );
     let served = Served::start(rig, &[]);
     let [orchestrator, operator] =
@@ -26,6 +26,7 @@ fn an_orchestrator_may_narrow_a_profile_and_never_widen_it() {
         json!({"pids": 101}),
         json!({"profile": "small", "memory": 65 << 20}),
         json!({"profile": "small", "cpus": 1.5}),
+        json!({"profile": "small", "disk": (1 << 30) + 1}),
         json!({"pull": true}),
         json!({"backend": "docker"}),
         json!({"image": "example.com/other/tools"}),

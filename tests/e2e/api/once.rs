@@ -32,6 +32,7 @@ fn if_absent_refuses_a_sandbox_that_lacks_what_its_options_ask_for() {
         ["--env", "A=2"],
         ["--workdir", "other"],
         ["--pids", "100"],
+        ["--disk", "1GiB"],
         ["--allow-host", "example.org"],
     ] {
         create(&other).refused(1, &[&format!("differs in {}", other[0])]);

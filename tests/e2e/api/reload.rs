@@ -140,12 +140,12 @@ fn settings_that_need_a_new_sandbox_are_named_until_they_are_changed_back() {
     );
     rig.configure(&format!("[profile.default]\n{original}"));
     let sandbox = Target::Local.sandbox_in(rig, &["--env", "B=option", "--pids", "200"]);
-    let changed = "sandbox = { env = { A = '2', B = '2' }, pids = 300, init = 'true', ttl = '1h' }
+    let changed = "sandbox = { env = { A = '2', B = '2' }, pids = 300, init = 'true', ttl = '1h', disk = '1GiB' }
                    computer = true\npermissions.deny = ['write']";
 
     for _ in 0..2 {
         let said = reload(&sandbox, changed);
-        let named = "sandbox.env.A, sandbox.host_paths, sandbox.init, sandbox.ttl, computer";
+        let named = "sandbox.disk, sandbox.env.A, sandbox.host_paths, sandbox.init, sandbox.ttl, computer";
         assert!(
             said.contains(&format!("need a new sandbox: {named}.")),
             "{said}"

@@ -1,5 +1,6 @@
 //! One suite for every backend.
 
+mod disk;
 mod exec;
 mod files;
 mod isolation;

@@ -10,7 +10,7 @@ use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, unshare},
 };
-use sandboxd_tests::{Rig, Sandbox, Target};
+use sandboxd_tests::{Rig, Sandbox, Target, eventually};
 use serde_json::json;
 
 use crate::image_store::{
@@ -209,6 +209,116 @@ fn as_root_output_that_would_fill_the_state_disk_leaves_room_for_the_neighbours(
             .ok(),
         "100000\n"
     );
+}
+
+const FILLING: &str = "it was filling the host's disk";
+
+/// Has a sandbox fill the state's disk with `script`, twice, next to one that makes small writes.
+fn assert_only_the_filler_is_stopped(rig: Rig, options: &[&str], script: &str) {
+    let neighbour = rig.run(&["create"]).ok();
+    let on_neighbour = |rig: &Rig, script: &str| {
+        rig.run(&["exec", neighbour.trim(), "--", "sh", "-c", script])
+            .ok()
+    };
+    on_neighbour(
+        &rig,
+        "head -c 20000000 /dev/zero >large; while sleep 0.02; do date >small; done >/dev/null 2>&1 &",
+    );
+    let sandbox = Target::Local.sandbox_in(rig, &[&["--mode", "allow_all"], options].concat());
+    let rig = &sandbox.rig;
+    let neighbours_daemon =
+        || rig.run(&["inspect", "--json", neighbour.trim()]).json()["daemon_pid"].clone();
+    let daemon = neighbours_daemon();
+    for _ in 0..2 {
+        let command = format!("mkdir junk; cd junk; {script}; sleep 60");
+        let result = sandbox.call("bash", json!({"command": command}));
+        let text = result["text"].as_str().unwrap();
+        assert!(
+            text.contains(FILLING) && !text.contains("history lacks"),
+            "{result}"
+        );
+        assert_eq!(on_neighbour(rig, "echo served >file; cat file"), "served\n");
+        let next = sandbox.bash("rm -r junk; ls");
+        assert!(
+            next.starts_with("[Before this call") && next.contains(FILLING),
+            "{next}"
+        );
+        eventually("the reserve is whole again", || {
+            fs::read_dir(rig.home().join("state/reserve"))
+                .unwrap()
+                .count()
+                == 64
+        });
+    }
+    assert_eq!(neighbours_daemon(), daemon);
+    let log = sandbox.log();
+    let stops = log.iter().filter(|entry| entry["tool"] == "stop");
+    assert_eq!(
+        stops
+            .filter(|stop| stop.to_string().contains(FILLING))
+            .count(),
+        2
+    );
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_the_sandbox_that_fills_the_state_disk_is_stopped_and_the_others_go_on() {
+    for script in [
+        "cat /dev/zero >file",
+        "fallocate -l $(($(stat -f -c '%a * %S' .))) file",
+        "exec 3>gone; rm gone; cat /dev/zero >&3",
+        "seq 3000 | xargs touch 2>/dev/null",
+    ] {
+        let rig = Rig::default();
+        let _disk = Disk::at(&rig.home(), "size=128m,nr_inodes=3000,mode=700");
+        assert_only_the_filler_is_stopped(rig, &[], script);
+    }
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_filling_the_state_disk_through_a_mounted_directory_stops_the_sandbox() {
+    let rig = Rig::default();
+    let disk = Disk::at(&rig.home(), "size=128m,mode=700");
+    // No sandbox may mount a part of the controller's home, so the directory gets a path outside it.
+    let on_disk = disk.0.join("project");
+    fs::create_dir(&on_disk).unwrap();
+    std::os::unix::fs::chown(&on_disk, Some(61234), Some(61234)).unwrap();
+    let project = rig.directory::<&str>(&[]);
+    mount(
+        Some(&on_disk),
+        &project,
+        None::<&str>,
+        MsFlags::MS_BIND,
+        None::<&str>,
+    )
+    .unwrap();
+    let _project = Disk(project.clone());
+    let options = ["--mount", project.to_str().unwrap()];
+    assert_only_the_filler_is_stopped(rig, &options, "cat /dev/zero >file");
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_a_disk_that_is_low_for_another_reason_stops_no_sandbox() {
+    let rig = Rig::default();
+    let disk = Disk::at(&rig.home(), "size=128m,mode=700");
+    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
+    sandbox.sh("head -c 10000000 /dev/zero >large; while sleep 0.02; do date >>large; done >/dev/null 2>&1 &");
+    let daemon = sandbox.facts()["daemon_pid"].clone();
+    // Below half of the reserve's size, each call waits for the watchdog's verdict.
+    let filler = File::options().write(true).open(disk.fill()).unwrap();
+    filler
+        .set_len(filler.metadata().unwrap().len() - (2 << 20))
+        .unwrap();
+    for _ in 0..3 {
+        assert_eq!(
+            sandbox.bash("head -c 100000 /dev/zero >>small; echo done"),
+            "done\n"
+        );
+    }
+    assert_eq!(sandbox.facts()["daemon_pid"], daemon);
 }
 
 #[test]

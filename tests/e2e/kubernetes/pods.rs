@@ -67,6 +67,7 @@ fn limits_labels_and_the_ttl_are_the_clusters_own_and_no_token_is_inside() {
         (&["snapshot", "create", &sandbox.id], "has no snapshots"),
         (&["fork", &sandbox.id], "has no snapshots"),
         (&["create", "--pids", "100"], "podPidsLimit"),
+        (&["create", "--disk", "1GiB"], "kubernetes.storage_size"),
         (
             &[
                 "create",

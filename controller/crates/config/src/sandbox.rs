@@ -22,6 +22,7 @@ pub struct SandboxSettings {
     pub memory: Option<Size>,
     pub cpus: Option<f64>,
     pub pids: Option<u64>,
+    pub disk: Option<Size>,
     pub host_paths: Vec<PathBuf>,
     pub toolchains: Vec<Toolchain>,
     /// The images that an orchestrator may pick.
@@ -54,6 +55,7 @@ impl SandboxSettings {
             memory,
             cpus,
             pids,
+            disk,
             kubernetes,
             // These are fixed too, but the caller must first resolve or normalise them.
             backend: _,
@@ -79,6 +81,7 @@ impl SandboxSettings {
             ("memory", json!(memory.map(|size| size.0))),
             ("cpus", json!(cpus)),
             ("pids", json!(pids)),
+            ("disk", json!(disk.map(|size| size.0))),
         ];
         if let Some(kubernetes) = kubernetes {
             values.extend(kubernetes.fixed_values());

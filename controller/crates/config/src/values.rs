@@ -57,6 +57,12 @@ pub fn parse_choice<T: DeserializeOwned>(what: &str, name: &str) -> Result<T> {
 #[serde(try_from = "String")]
 pub struct Size(pub u64);
 
+impl std::fmt::Display for Size {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}", bytesize::ByteSize(self.0))
+    }
+}
+
 impl FromStr for Size {
     type Err = String;
 

@@ -6,8 +6,8 @@ use sandboxctl_host::{id::new_id, progress::ProgressReporter};
 use sandboxctl_sandbox::{
     Daemon, EmbeddedDaemon, MachineSpec,
     backend::{
-        Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, ImageBuilder, Location,
-        MachineRequest, MachineSource, MachineStatus, SandboxContext, SavedFiles,
+        Backend, BackendFactory, BackendSpec, Capabilities, Footprint, Host, HostEnv, ImageBuilder,
+        Location, MachineRequest, MachineSource, MachineStatus, SandboxContext, SavedFiles,
         SnapshotDirectory, StoredSettings, async_trait, copy_variables,
     },
 };
@@ -15,7 +15,7 @@ use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
 
 use crate::{
     build::DockerImageBuilder,
-    connect, container,
+    connect, container, disk,
     engine::{self, Engine, EngineCache},
     leftovers, protect, resolve,
     settings::ContainerSettings,
@@ -130,6 +130,14 @@ impl Backend for DockerBackend {
 
     async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
         container::observe(sandbox, self).await
+    }
+
+    async fn disk_usage(&self, sandbox: &SandboxContext) -> Option<u64> {
+        disk::usage(sandbox, self).await
+    }
+
+    async fn footprint(&self, sandbox: &SandboxContext) -> Result<Option<Footprint>> {
+        disk::footprint(sandbox, self).await
     }
 
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {

@@ -190,7 +190,7 @@ pub(crate) async fn observe(sandbox: &SandboxContext, backend: &DockerBackend) -
     status
 }
 
-fn main_pid(container: &ContainerInspectResponse) -> Option<u32> {
+pub(crate) fn main_pid(container: &ContainerInspectResponse) -> Option<u32> {
     match container.state.as_ref()?.pid? {
         0 => None,
         pid => pid.try_into().ok(),

@@ -14,6 +14,7 @@ mod config;
 mod connect;
 mod container;
 mod credentials;
+mod disk;
 mod engine;
 mod flatten;
 mod image;

@@ -12,6 +12,7 @@ use sandboxd_proto::{Reason, Result};
 
 use crate::{
     backend::NAME,
+    disk,
     engine::{self, Engine, EngineCache},
     image,
     settings::ContainerSettings,
@@ -43,6 +44,7 @@ pub(crate) async fn resolve(
     let engine = engines.get(&address).await?;
     resolve_limits(request, &mut spec, &engine)?;
     check_runtime(request, &engine)?;
+    disk::check_limit(request, &engine)?;
     if let Some(mount) = &spec.mount {
         spec.user = Some(mount_user(mount, &engine)?);
     }

@@ -54,6 +54,15 @@ pub(crate) async fn resolve(
         let hint = "remove it, and set podPidsLimit in the kubelets' configuration";
         return Err(request.refuse("pids", "Kubernetes cannot enforce `pids` for one pod", hint));
     }
+    if spec.disk.is_some() {
+        // The kubelet enforces a limit on ephemeral storage by evicting the pod, which deletes the files that it counted.
+        let hint = "remove it, and set the size of the pod's claim with `kubernetes.storage_size`";
+        return Err(request.refuse(
+            "disk",
+            "Kubernetes cannot enforce `disk` and keep the files",
+            hint,
+        ));
+    }
     let template = template::load(&kubernetes, &host.home.config)
         .map_err(|failure| request.blame("kubernetes", failure))?;
     if template["spec"]["hostNetwork"] == true && !request.cluster_network {

@@ -7,15 +7,15 @@ use sandboxctl_layers::Holder;
 use sandboxctl_sandbox::{
     Daemon, MachineSpec,
     backend::{
-        Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, MachineRequest,
-        MachineSource, MachineStatus, Probe, SandboxContext, SavedFiles, SnapshotDirectory,
-        StoredSettings, async_trait, copy_variables,
+        Backend, BackendFactory, BackendSpec, Capabilities, Footprint, Host, HostEnv,
+        MachineRequest, MachineSource, MachineStatus, Probe, SandboxContext, SavedFiles,
+        SnapshotDirectory, StoredSettings, async_trait, copy_variables,
     },
 };
 use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
 
 use crate::{
-    doctor, host_user, machine, resolve,
+    doctor, footprint, host_user, machine, resolve,
     settings::LocalSettings,
     snapshot::{self, LastCopy},
     storage,
@@ -94,6 +94,10 @@ impl Backend for LocalBackend {
 
     async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
         machine::observe(sandbox)
+    }
+
+    async fn footprint(&self, sandbox: &SandboxContext) -> Result<Option<Footprint>> {
+        footprint::find(sandbox, &self.settings).await.map(Some)
     }
 
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {

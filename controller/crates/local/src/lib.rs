@@ -10,6 +10,7 @@
 mod backend;
 mod cgroup;
 mod doctor;
+mod footprint;
 mod host_user;
 mod jail;
 mod machine;

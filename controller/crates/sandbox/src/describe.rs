@@ -77,6 +77,7 @@ impl Sandbox {
             memory: machine.memory,
             cpus: machine.cpus,
             pids: machine.pids,
+            disk: machine.disk,
             container,
             pod,
             claim,

@@ -72,6 +72,7 @@ impl FixedSettings {
 
         inferred.set("sandbox.shell", &spec.machine.shell);
         inferred.set("sandbox.init", &spec.machine.init);
+        inferred.set("sandbox.disk", spec.machine.disk);
         inferred.set("network.cluster", spec.network.cluster);
         if sandbox.capabilities().stop_mode == StopMode::Unmanaged {
             return inferred;

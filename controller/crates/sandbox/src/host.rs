@@ -7,7 +7,9 @@ use sandboxctl_images::{ImageHost, Images};
 use sandboxctl_layers::Layers;
 use sandboxd_proto::{Failure, Result};
 
-use crate::{Backends, ToolValidator, binary::Binary, lifecycle::ImageMarks};
+use crate::{
+    Backends, ToolValidator, binary::Binary, disk::LowDiskRequests, lifecycle::ImageMarks,
+};
 
 /// The controller's side of every sandbox. A backend sees only the public part.
 pub struct Host {
@@ -25,6 +27,7 @@ pub struct Host {
     /// A directory that is emptied each time the controller starts.
     pub(crate) scratch: PathBuf,
     pub(crate) image_marks: ImageMarks,
+    pub(crate) low_disk: Arc<LowDiskRequests>,
 }
 
 impl Host {
@@ -57,6 +60,7 @@ impl Host {
             store,
             scratch,
             image_marks: ImageMarks::default(),
+            low_disk: Arc::default(),
         })
     }
 

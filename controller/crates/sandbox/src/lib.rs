@@ -14,6 +14,7 @@ pub mod bundled_images;
 mod daemon;
 mod describe;
 mod desktop;
+mod disk;
 mod fixed_settings;
 mod gateway;
 mod host;
@@ -41,6 +42,7 @@ pub use self::{
     backend::Backends,
     binary::EmbeddedDaemon,
     daemon::Daemon,
+    disk::release_reserve_if_full,
     gateway::{Endpoint, Refusal},
     lifecycle::{CreateOptions, CreateOutcome, InUse},
     mounted::HostFile,

@@ -137,6 +137,7 @@ impl Sandboxes {
             memory,
             cpus,
             pids,
+            disk,
             bare,
             // The daemon is sent its deadline when it is handed out, and `init` with each command.
             ephemeral: _,
@@ -159,6 +160,7 @@ impl Sandboxes {
             memory,
             cpus,
             pids,
+            disk,
             bare,
         ))
     }

@@ -39,6 +39,7 @@ pub(crate) struct Overrides {
     memory: Option<u64>,
     cpus: Option<f64>,
     pids: Option<u64>,
+    disk: Option<u64>,
     ttl_ms: Option<u64>,
     idle_ms: Option<u64>,
 }
@@ -59,6 +60,7 @@ impl Overrides {
             memory,
             cpus,
             pids,
+            disk,
             lifetimes,
             // These override no key of the profile, or the spec itself keeps them.
             profile: _,
@@ -94,6 +96,7 @@ impl Overrides {
             memory,
             cpus,
             pids,
+            disk,
             ttl_ms: lifetimes.ttl_ms,
             idle_ms: lifetimes.idle_ms,
         }
@@ -145,6 +148,10 @@ impl Overrides {
             settings.pids = self.pids;
             replaced.push("pids");
         }
+        if let Some(bytes) = self.disk {
+            settings.disk = Some(Size(bytes));
+            replaced.push("disk");
+        }
         for key in &replaced {
             origins.forget(key);
         }
@@ -167,6 +174,7 @@ impl Overrides {
             memory,
             cpus,
             pids,
+            disk,
             ttl_ms,
             idle_ms,
         } = self.clone();
@@ -184,6 +192,7 @@ impl Overrides {
             memory,
             cpus,
             pids,
+            disk,
             lifetimes: Some(Lifetimes {
                 ttl_ms,
                 idle_ms,

@@ -122,6 +122,7 @@ impl SandboxRequest {
             memory: _,
             cpus: _,
             pids: _,
+            disk: _,
             // `Sandboxes::create` handles these.
             name: _,
             labels: _,
@@ -369,6 +370,7 @@ fn initial_machine(settings: &SandboxSettings, ephemeral: bool) -> MachineSpec {
         memory: settings.memory.map(|size| size.0),
         cpus: settings.cpus,
         pids: settings.pids,
+        disk: settings.disk.map(|size| size.0),
         bare: settings.bare,
     }
 }

@@ -128,6 +128,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         memory,
         cpus,
         pids,
+        disk,
         read_only_root,
         working_directory,
         env,
@@ -185,6 +186,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         ("--memory", is_unset_or_equal(*memory, machine.memory)),
         ("--cpus", is_unset_or_equal(*cpus, machine.cpus)),
         ("--pids", is_unset_or_equal(*pids, machine.pids)),
+        ("--disk", is_unset_or_equal(*disk, machine.disk)),
         (
             "--read-only-root",
             !read_only_root || has_read_only_root(sandbox),

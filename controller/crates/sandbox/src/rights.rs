@@ -39,6 +39,7 @@ pub(crate) fn check(
         memory,
         cpus,
         pids,
+        disk,
         repo,
         allow_hosts,
         languages,
@@ -119,6 +120,11 @@ pub(crate) fn check(
         (
             "raise the process limit",
             pids.is_some_and(|requested| requested > settings.pids.unwrap_or(DEFAULT_PIDS)),
+        ),
+        (
+            "raise the disk limit",
+            disk.zip(settings.disk)
+                .is_some_and(|(requested, max)| requested > max.0),
         ),
         (
             "clone as it creates, but only with git_clone",

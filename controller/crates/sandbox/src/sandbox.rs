@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Spec,
     backend::{Backend, Capabilities, Host, MachineStatus, SandboxContext},
+    disk::DiskState,
     gateway::Gateway,
     lifecycle::{Connection, Life, Locks, State, Usage},
     mounted::MountState,
@@ -48,6 +49,7 @@ pub struct Sandbox {
     pub(crate) context: SandboxContext,
     pub(crate) settings: Mutex<CurrentSettings>,
     pub(crate) mount_state: MountState,
+    pub(crate) disk: DiskState,
 
     /// Changed only by [`Self::transition`].
     pub(crate) state: watch::Sender<State>,
@@ -118,6 +120,7 @@ impl Sandbox {
             backend: Mutex::new(backend),
             context,
             mount_state: MountState::default(),
+            disk: DiskState::default(),
             state,
             life,
             usage: watch::Sender::default(),

@@ -21,6 +21,7 @@ use serde_json::json;
 use crate::{
     Backends, Sandbox, Spec, ToolValidator,
     backend::HostEnv,
+    disk,
     host::Host,
     lifecycle::{Event, Life},
     pool::{POOL_TEAM, Pool},
@@ -71,6 +72,7 @@ impl Sandboxes {
         for row in sandboxes.store.sandboxes()? {
             sandboxes.take_over(&row)?;
         }
+        tokio::spawn(disk::watch_state_disk(Arc::downgrade(&sandboxes)));
         Ok(sandboxes)
     }
 

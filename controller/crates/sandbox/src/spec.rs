@@ -57,6 +57,9 @@ pub struct MachineSpec {
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub pids: Option<u64>,
+    /// The limit on the sandbox's files, in bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<u64>,
     /// The sandbox's files become a layer of an image, so nothing but its command may change them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub bare: bool,
@@ -307,7 +310,8 @@ impl MachineSpec {
         if self.bare {
             argv.push("--bare");
         }
-        if self.ephemeral {
+        // The controller enforces `disk`, so such a sandbox must not run without one.
+        if self.ephemeral || self.disk.is_some() {
             argv.push("--exit-on-disconnect");
         }
         argv.into_iter().map(str::to_owned).collect()

@@ -13,6 +13,8 @@ use crate::request::SandboxRequest;
 // Below these two the daemon itself would not run.
 const MIN_MEMORY: u64 = 16 << 20;
 const MIN_PIDS: u64 = 16;
+/// A smaller limit is most likely a number without its unit.
+const MIN_DISK: u64 = 1 << 20;
 // These are the kernel's own bounds.
 const MIN_CPUS: f64 = 0.01;
 const MAX_PIDS: u64 = 1 << 22;
@@ -72,6 +74,13 @@ impl SandboxRequest {
                 "memory",
                 "the memory limit is out of range",
                 "give at least 16MiB, with its unit",
+            );
+        }
+        if machine.disk.is_some_and(|disk| disk < MIN_DISK) {
+            return self.refuse(
+                "disk",
+                "the disk limit is out of range",
+                "give at least 1MiB, with its unit",
             );
         }
         if let Some(pids) = machine.pids

@@ -71,6 +71,7 @@ class Client:
         memory: int | None = None,
         cpus: float | None = None,
         pids: int | None = None,
+        disk: int | None = None,
         ttl: float | None = None,
         idle: float | None = None,
         lease: float | None = DEFAULT_LEASE_SECONDS,
@@ -90,8 +91,8 @@ class Client:
         The client renews the sandbox's lease in the background. If this process exits, the sandbox stops after `lease`
         seconds, and is deleted a day later. Pass `lease=None` to disable this.
 
-        `memory` is in bytes. `mode`, `user`, `allow_hosts`, `repo` and `mount` require the operator role. `share` lists
-        the credential and settings files in the mounted directory that the sandbox may read and change.
+        `memory` and `disk` are in bytes. `mode`, `user`, `allow_hosts`, `repo` and `mount` require the operator role.
+        `share` lists the credential and settings files in the mounted directory that the sandbox may read and change.
         """
         if mount and not self._connection.target.is_local:
             raise errors.InvalidInput("a remote controller cannot mount a local directory", "use `upload` instead")
@@ -101,6 +102,8 @@ class Client:
             raise TypeError("share must be a list of paths, not a string")
         if isinstance(memory, str):
             raise TypeError("memory must be a number of bytes, such as 4 << 30")
+        if isinstance(disk, str):
+            raise TypeError("disk must be a number of bytes, such as 10 << 30")
         _require_strings("labels", labels)
         _require_strings("env", env)
 
@@ -115,6 +118,7 @@ class Client:
             memory=memory,
             cpus=cpus,
             pids=pids,
+            disk=disk,
             lifetimes=lifetimes(ttl=ttl, idle=idle, lease=lease),
             memory_scope=memory_scope,
             if_absent=if_absent,

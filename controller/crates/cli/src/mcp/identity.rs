@@ -125,6 +125,7 @@ fn identifying_options(options: &SandboxOptions) -> Vec<(&'static str, Value)> {
         memory,
         cpus,
         pids,
+        disk,
         memory_scope,
         // These change neither what the sandbox contains nor what it may do.
         name: _,
@@ -151,6 +152,7 @@ fn identifying_options(options: &SandboxOptions) -> Vec<(&'static str, Value)> {
         ("cpus", json!(cpus)),
         ("memory", json!(memory.map(|size| size.0))),
         ("pids", json!(pids)),
+        ("disk", json!(disk.map(|size| size.0))),
         ("memory_scope", json!(memory_scope)),
         ("share", json!(BTreeSet::from_iter(share))),
     ];

@@ -120,6 +120,7 @@ impl<'a> Call<'a> {
         {
             sandbox.kill_if_hung().await;
         }
+        sandbox.wait_for_room().await;
         // A call that was cut off leaves the notice to the next one.
         if has_ended_by_itself && let Some(notice) = lock(&sandbox.pending_notice).take() {
             output.note(format!("[Before this call, {notice}]"));

@@ -85,6 +85,7 @@ impl Controller {
     ) -> Result<Arc<Self>> {
         let home = home.prepare()?;
         let state_lock = take_lock(&home)?;
+        sandboxctl_sandbox::release_reserve_if_full(&home.state);
         let vault = Arc::new(Vault::new(&home.state, secrets_from_environment));
         let observer = telemetry.clone();
         let store = Arc::new(Store::open(&home.state, move |entry| {

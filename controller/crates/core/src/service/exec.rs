@@ -52,6 +52,7 @@ impl Service {
                 Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.removed_error()),
                 Err(failure) => Err(sandbox.explain(failure).await),
             };
+            sandbox.wait_for_room().await;
             store.conclude(entry, end.as_ref().map(|end| end.outcome.as_str()));
             let mut response = end?.last_response;
             response.history_warning = store.history_warning();

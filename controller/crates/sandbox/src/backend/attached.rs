@@ -75,6 +75,7 @@ fn refuse_unenforceable_settings(request: &MachineRequest) -> Result<()> {
     let unenforceable = [
         ("backend", settings.backend.is_some()),
         ("cpus", settings.cpus.is_some()),
+        ("disk", settings.disk.is_some()),
         ("env", !settings.env.is_empty()),
         ("host_paths", !settings.host_paths.is_empty()),
         ("idle", has_idle_timeout),

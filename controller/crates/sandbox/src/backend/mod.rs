@@ -37,6 +37,7 @@ pub use self::{
 use crate::{Daemon, EmbeddedDaemon, MachineSpec};
 pub use crate::{
     binary::{Binary, architecture, require_architecture},
+    disk::Footprint,
     host::{Host, blocking_io, state_write_error},
     host_paths::{expand_home, resolve_shareable, toolchain_program},
     layout::{
@@ -124,8 +125,15 @@ pub trait Backend: Send + Sync {
     }
 
     /// The disk space that the sandbox has taken, in bytes, if the backend can measure it. Does not start the machine.
-    async fn disk_usage(&self, _sandbox: &SandboxContext) -> Option<u64> {
-        None
+    async fn disk_usage(&self, sandbox: &SandboxContext) -> Option<u64> {
+        let footprint = self.footprint(sandbox).await.ok()??;
+        footprint.size(&sandbox.host).await.ok()
+    }
+
+    /// Where the machine's files and processes are on this host, for the disk watchdogs. `None` if the controller cannot see
+    /// them. Does not start the machine.
+    async fn footprint(&self, _sandbox: &SandboxContext) -> Result<Option<Footprint>> {
+        Ok(None)
     }
 
     /// Ends the machine's processes and keeps its files.

@@ -137,11 +137,12 @@ impl Sandbox {
     }
 
     /// Connects to a stored sandbox that cannot wait for its next use: one with egress to serve, a deadline to be told, or a
-    /// mounted directory to watch.
+    /// mounted directory or a disk limit to watch.
     pub(crate) async fn connect_after_restart(self: Arc<Self>) {
         let needs_connection = self.gateway.is_open()
             || self.life().deadline().is_some()
-            || self.spec.machine.mount.is_some();
+            || self.spec.machine.mount.is_some()
+            || self.spec.machine.disk.is_some();
         if needs_connection && let Err(failure) = self.running_daemon().await {
             tracing::warn!(
                 "sandbox {} is not connected until its next use: {}",
@@ -229,7 +230,11 @@ impl Sandbox {
     /// Prepares a newly connected daemon for calls, and then makes it the current one.
     async fn on_connected(self: &Arc<Self>, mut daemon: Daemon) -> Result<Daemon> {
         daemon.workspace_alias = self.spec.machine.workspace_alias.as_deref().map(Arc::from);
-        if let Err(failure) = self.protect_mount(&daemon).await {
+        let guard = async {
+            self.protect_mount(&daemon).await?;
+            self.watch_disk().await
+        };
+        if let Err(failure) = guard.await {
             self.stop_daemon_or_warn().await;
             return Err(failure);
         }
@@ -271,6 +276,11 @@ impl Sandbox {
     pub async fn explain(&self, failure: Failure) -> Failure {
         if self.lease_has_ended() {
             return self.blame_lease(failure);
+        }
+        if failure.reason == Reason::Unavailable
+            && let Some(cause) = self.disk_stop_failure().await
+        {
+            return cause;
         }
         if !self.capabilities().explains_disconnects
             || failure.reason != Reason::Unavailable

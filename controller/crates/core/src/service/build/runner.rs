@@ -234,6 +234,7 @@ fn reduce_profile(profile: Profile) -> Result<Profile> {
             memory: settings.memory,
             cpus: settings.cpus,
             pids: settings.pids,
+            disk: settings.disk,
             bare: true,
             ..Default::default()
         }),

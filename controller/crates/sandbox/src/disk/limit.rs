@@ -1,0 +1,171 @@
+//! The watchdog of one sandbox's `disk` limit. It lasts as long as that sandbox's daemon.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use sandboxctl_host::time::now_ms;
+use sandboxd_archive::DiskSpace;
+use sandboxd_proto::{Reason, Result};
+use tokio::time::{self, Instant};
+
+use super::{MAX_POLL_INTERVAL, MAX_WRITE_RATE, activity::Activity, poll_interval, stop::Cause};
+use crate::Sandbox;
+
+/// How much a sandbox that starts over its limit may still grow, so that the commands that clean up can run.
+const CLEANUP_ALLOWANCE: u64 = 1 << 20;
+/// Unless the disk loses space, an active sandbox is measured for at most one part in this many of the time.
+const ROUTINE_PARTS: u32 = 20;
+/// A limit must not lapse, so this many failed measurements in a row stop the sandbox.
+const MAX_FAILURES: u32 = 3;
+
+/// Measures the sandbox, and then watches it in the background.
+pub(super) async fn enforce(
+    sandbox: &Arc<Sandbox>,
+    limit: u64,
+    activity: Arc<Activity>,
+) -> Result<()> {
+    let Some(footprint) = sandbox.footprint().await? else {
+        return Err(Reason::Setup
+            .because("`disk` cannot be enforced: the controller cannot see the sandbox's files")
+            .hint("use --backend local, or remove the limit"));
+    };
+    let began = Instant::now();
+    // A sandbox that cannot be measured still starts, so that it can delete whatever is in the way.
+    let size = footprint.size(&sandbox.host).await.unwrap_or(0);
+    let mut watchdog = Watchdog {
+        sandbox: sandbox.clone(),
+        activity,
+        directory: footprint.top_layer,
+        limit,
+        allowed: allowed_at(size, limit),
+        size,
+        measured_at: Instant::now(),
+        measured_ms: now_ms(),
+        walk_time: began.elapsed(),
+        free: 0,
+        lost: 0,
+        is_idle: false,
+        failures: 0,
+    };
+    watchdog.poll_disk();
+    let removed = sandbox.removed.clone();
+    tokio::spawn(removed.run_until_cancelled_owned(watchdog.run()));
+    Ok(())
+}
+
+fn allowed_at(size: u64, limit: u64) -> u64 {
+    if size > limit {
+        size + CLEANUP_ALLOWANCE
+    } else {
+        limit
+    }
+}
+
+struct Watchdog {
+    sandbox: Arc<Sandbox>,
+    activity: Arc<Activity>,
+    /// A directory on the disk that the sandbox writes to.
+    directory: PathBuf,
+    limit: u64,
+    /// The limit, or more for as long as a sandbox that started over it has not shrunk.
+    allowed: u64,
+    /// The result of the last measurement.
+    size: u64,
+    measured_at: Instant,
+    /// When the last measurement began.
+    measured_ms: i64,
+    walk_time: Duration,
+    /// The disk's free space at the last poll.
+    free: u64,
+    /// How much the disk has lost since the last measurement, to anyone.
+    lost: u64,
+    is_idle: bool,
+    failures: u32,
+}
+
+impl Watchdog {
+    async fn run(mut self) {
+        let mut usage = self.sandbox.usage.subscribe();
+        loop {
+            let is_in_use = usage.borrow_and_update().users > 0;
+            let interval = if self.is_idle && !is_in_use {
+                MAX_POLL_INTERVAL
+            } else {
+                poll_interval(self.headroom().saturating_sub(self.lost), MAX_WRITE_RATE)
+            };
+            let _ = time::timeout(interval, usage.changed()).await;
+            if !Arc::ptr_eq(&self.activity, &self.sandbox.activity()) {
+                return;
+            }
+            self.poll_disk();
+            if !self.is_due() {
+                continue;
+            }
+            self.lost = 0;
+            let has_run = self.activity.has_run_since(&self.sandbox, self.measured_ms);
+            self.is_idle = !has_run.await && self.failures == 0;
+            if !self.is_idle && !self.check().await {
+                return;
+            }
+        }
+    }
+
+    fn headroom(&self) -> u64 {
+        self.allowed.saturating_sub(self.size)
+    }
+
+    fn poll_disk(&mut self) {
+        if let Ok(space) = DiskSpace::at(&self.directory) {
+            self.lost += self.free.saturating_sub(space.bytes.free);
+            self.free = space.bytes.free;
+        }
+    }
+
+    /// Others can free space as fast as the sandbox takes it, so time alone also makes a measurement due.
+    fn is_due(&self) -> bool {
+        let pause = if self.lost > self.headroom() {
+            self.walk_time
+        } else {
+            MAX_POLL_INTERVAL.max(self.walk_time * ROUTINE_PARTS)
+        };
+        self.measured_at.elapsed() >= pause
+    }
+
+    /// Measures the sandbox, and stops it if need be. Returns whether it still runs.
+    async fn check(&mut self) -> bool {
+        let cause = match self.measure().await {
+            Ok(None) => return false,
+            Ok(Some(size)) if size <= self.allowed => {
+                self.failures = 0;
+                self.size = size;
+                self.allowed = self.allowed.min(allowed_at(size, self.limit));
+                return true;
+            }
+            Ok(Some(size)) => Cause::over_limit(size, self.limit),
+            Err(failure) => {
+                self.failures += 1;
+                if self.failures < MAX_FAILURES {
+                    return true;
+                }
+                Cause::not_measured(&failure)
+            }
+        };
+        !self.sandbox.stop_for_disk(&self.activity, cause).await
+    }
+
+    /// Returns `None` if the sandbox has stopped.
+    async fn measure(&mut self) -> Result<Option<u64>> {
+        let began = Instant::now();
+        self.measured_ms = now_ms();
+        let size = async {
+            match self.sandbox.footprint().await? {
+                Some(footprint) if footprint.daemon_pid.is_none() => Ok(None),
+                Some(footprint) => footprint.size(&self.sandbox.host).await.map(Some),
+                None => Err(Reason::Unavailable.because("the controller no longer sees them")),
+            }
+        };
+        let size = size.await;
+        self.walk_time = began.elapsed();
+        self.measured_at = Instant::now();
+        size
+    }
+}
