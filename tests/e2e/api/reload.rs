@@ -145,7 +145,8 @@ fn settings_that_need_a_new_sandbox_are_named_until_they_are_changed_back() {
 
     for _ in 0..2 {
         let said = reload(&sandbox, changed);
-        let named = "sandbox.disk, sandbox.env.A, sandbox.host_paths, sandbox.init, sandbox.ttl, computer";
+        let named =
+            "sandbox.disk, sandbox.env.A, sandbox.host_paths, sandbox.init, sandbox.ttl, computer";
         assert!(
             said.contains(&format!("need a new sandbox: {named}.")),
             "{said}"

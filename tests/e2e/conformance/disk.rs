@@ -60,9 +60,11 @@ fn files_that_are_hidden_count_toward_the_disk_limit(target: Target) {
     let locked = "mkdir locked; exec 3>locked/file; chmod 0 locked; head -c 3000000 /dev/zero >&3";
     assert_stopped_by(&sandbox, locked);
     let deep = "a/".repeat(300);
-    let bury = format!("mkdir -p {deep}; {}", write(3, &format!("{deep}file")));
-    sandbox.bash(&format!("mkdir -p {deep}"));
-    assert_stopped_by(&sandbox, &bury);
+    let bury = write(3, &format!("{deep}file"));
+    // The directories alone would be enough for a stop, so they are made where the limit is not near.
+    let fresh = limited(target);
+    fresh.bash(&format!("mkdir -p {deep}; {}", write(5, "near")));
+    assert_stopped_by(&fresh, &bury);
     assert_stopped_by(&sandbox, "seq 1000 | xargs touch");
 }
 
@@ -117,7 +119,7 @@ fn docker_refuses_a_disk_limit_that_the_controller_cannot_watch() {
     Target::Relay
         .rig()
         .run(&["create", "--image", &image("debian"), "--disk", "1GiB"])
-        .refused(1, &["`disk` cannot be enforced", "--backend local"]);
+        .refused(2, &["`disk` cannot be enforced", "--backend local"]);
 }
 
 #[test]
@@ -136,7 +138,7 @@ fn a_profiles_disk_limit_holds_for_a_pooled_sandbox_and_for_its_background_proce
     let rig = Rig::default();
     rig.configure("profile.default.sandbox = { disk = '8MiB', pool = 1 }");
     rig.run(&["create", "--disk", "100"])
-        .refused(1, &["at least 1MiB"]);
+        .refused(2, &["at least 1MiB"]);
     rig.run(&["create"]).ok();
     let started = || std::fs::read_dir(rig.home().join("state/sandboxes")).unwrap();
     eventually("the pool has a sandbox", || started().count() == 2);

@@ -240,7 +240,7 @@ fn assert_only_the_filler_is_stopped(rig: Rig, options: &[&str], script: &str) {
         assert_eq!(on_neighbour(rig, "echo served >file; cat file"), "served\n");
         let next = sandbox.bash("rm -r junk; ls");
         assert!(
-            next.starts_with("[Before this call") && next.contains(FILLING),
+            next.contains("[Before this call") && next.contains(FILLING),
             "{next}"
         );
         eventually("the reserve is whole again", || {

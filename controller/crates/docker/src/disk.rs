@@ -55,18 +55,22 @@ pub(crate) async fn footprint(
         .await
         .map_err(|error| engine.failure("look at the container", error))?;
     let daemon_pid = container::main_pid(&container);
-    let Some(top_layer) = upper_directory(&container) else {
+    let Some(top_layer) = driver_directory(&container, "UpperDir") else {
         return Ok(None);
     };
     // A controller that is itself in a container has other paths and other process IDs than the engine.
     if !top_layer.is_dir() || daemon_pid.is_some_and(|pid| !is_in(&container, pid)) {
         return Ok(None);
     }
+    // fuse-overlayfs moves a deleted file there for as long as it is open.
+    let work = driver_directory(&container, "WorkDir");
+    let mut other_paths = writable_mounts(container);
+    other_paths.extend(work);
     Ok(Some(Footprint {
         daemon_pid,
         top_layer,
         snapshot_layers: Vec::new(),
-        other_paths: writable_mounts(container),
+        other_paths,
         inherited_bytes: inherited_bytes(backend).await?,
         owners: None,
     }))
@@ -91,8 +95,8 @@ async fn inherited_bytes(backend: &DockerBackend) -> Result<u64> {
     }
 }
 
-fn upper_directory(container: &ContainerInspectResponse) -> Option<PathBuf> {
-    let directory = container.graph_driver.as_ref()?.data.get("UpperDir")?;
+fn driver_directory(container: &ContainerInspectResponse, key: &str) -> Option<PathBuf> {
+    let directory = container.graph_driver.as_ref()?.data.get(key)?;
     Some(directory.into())
 }
 
