@@ -16,6 +16,7 @@ mod config;
 mod connect;
 mod container;
 mod credentials;
+mod disk;
 mod engine;
 mod flatten;
 mod image;

@@ -13,6 +13,7 @@ use sandboxd_proto::{Reason, Result};
 use crate::{
     address,
     backend::NAME,
+    disk,
     engine::{Engine, EngineCache},
     image,
     info::SELINUX_ENFORCE,
@@ -46,6 +47,7 @@ pub(crate) async fn resolve(
     let engine = engines.get(&address).await?;
     limits::resolve(request, &mut spec, &engine)?;
     check_runtime(request, &engine)?;
+    disk::check_limit(request, &engine)?;
     if let Some(mount) = &spec.mount {
         check_selinux(mount, &engine)?;
         spec.user = Some(mount_user(mount, &engine, settings.runtime.as_deref())?);

@@ -7,7 +7,7 @@ use sandboxctl_layers::Holder;
 use sandboxctl_sandbox::{
     Daemon, MachineSpec,
     backend::{
-        Backend, BackendFactory, BackendSpec, Capabilities, Host, HostCheck, HostEnv,
+        Backend, BackendFactory, BackendSpec, Capabilities, Footprint, Host, HostCheck, HostEnv,
         MachineRequest, MachineSource, MachineStatus, Probe, SandboxContext, SavedFiles,
         SnapshotDirectory, StoredSettings, async_trait, copy_variables,
     },
@@ -15,7 +15,7 @@ use sandboxctl_sandbox::{
 use sandboxd_proto::{Reason, Result, daemon::ProtectPlan, usage::ResourceUsage};
 
 use crate::{
-    cgroup, doctor, host_user, machine, resolve,
+    cgroup, doctor, footprint, host_user, machine, resolve,
     settings::LocalSettings,
     snapshot::{self, LastCopy},
     storage,
@@ -106,6 +106,10 @@ impl Backend for LocalBackend {
 
     async fn resource_usage(&self, sandbox: &SandboxContext) -> Option<ResourceUsage> {
         cgroup::usage(sandbox)
+    }
+
+    async fn footprint(&self, sandbox: &SandboxContext) -> Result<Option<Footprint>> {
+        footprint::find(sandbox, &self.settings).await.map(Some)
     }
 
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {

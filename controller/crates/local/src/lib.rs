@@ -11,6 +11,7 @@ mod apparmor;
 mod backend;
 mod cgroup;
 mod doctor;
+mod footprint;
 mod host_user;
 mod jail;
 mod machine;

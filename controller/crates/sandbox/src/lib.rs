@@ -15,6 +15,7 @@ pub mod cgroups;
 mod daemon;
 mod describe;
 mod desktop;
+mod disk;
 mod fixed_settings;
 mod gateway;
 mod host;
@@ -44,6 +45,7 @@ pub use self::{
     backend::Backends,
     binary::EmbeddedDaemon,
     daemon::Daemon,
+    disk::release_reserve_if_full,
     gateway::{Endpoint, Refusal},
     lifecycle::{CreateOptions, CreateOutcome, InUse},
     mounted::HostFile,

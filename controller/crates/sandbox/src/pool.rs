@@ -136,6 +136,7 @@ impl Sandboxes {
             memory,
             cpus,
             pids,
+            disk,
             bare,
             // The daemon is sent its deadline when it is handed out, and `init` with each command.
             ephemeral: _,
@@ -158,6 +159,7 @@ impl Sandboxes {
             memory,
             cpus,
             pids,
+            disk,
             bare,
         ))
     }

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Spec,
     backend::{Backend, Capabilities, Host, MachineStatus, SandboxContext},
+    disk::DiskState,
     gateway::Gateway,
     lifecycle::{Connection, Life, Locks, State, Usage},
     mounted::MountState,
@@ -50,6 +51,7 @@ pub struct Sandbox {
     pub(crate) settings: Mutex<CurrentSettings>,
     pub(crate) mount_state: MountState,
     pub(crate) disk_measurement: DiskMeasurement,
+    pub(crate) disk: DiskState,
 
     /// Changed only by [`Self::transition`].
     pub(crate) state: watch::Sender<State>,
@@ -121,6 +123,7 @@ impl Sandbox {
             context,
             mount_state: MountState::default(),
             disk_measurement: DiskMeasurement::default(),
+            disk: DiskState::default(),
             state,
             life,
             usage: watch::Sender::default(),

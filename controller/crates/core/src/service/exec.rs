@@ -56,6 +56,7 @@ impl Service {
             if let Ok(end) = &end {
                 entry.usage = end.usage;
             }
+            sandbox.wait_for_room().await;
             store.conclude(entry, end.as_ref().map(|end| end.outcome.as_str()));
             let mut response = end?.last_response;
             response.history_warning = store.history_warning();
