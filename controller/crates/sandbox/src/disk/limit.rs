@@ -88,7 +88,8 @@ impl Watchdog {
         loop {
             let is_in_use = usage.borrow_and_update().users > 0;
             let interval = if self.is_idle && !is_in_use {
-                MAX_POLL_INTERVAL
+                // All idle sandboxes are polled on the full second, so that the controller wakes once for them.
+                Duration::from_millis(1000 - now_ms().unsigned_abs() % 1000)
             } else {
                 poll_interval(self.headroom().saturating_sub(self.lost), MAX_WRITE_RATE)
             };
