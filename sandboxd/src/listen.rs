@@ -163,7 +163,7 @@ impl DaemonListener {
             }
         }
         drop(socket);
-        process::terminate_all().await;
+        process::terminate_all(process::GRACE_PERIOD).await;
         if let Address::Unix(path) = address {
             nix::unistd::setfsuid(nix::unistd::geteuid());
             let _ = fs::remove_file(path);

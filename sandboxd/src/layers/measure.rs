@@ -10,12 +10,18 @@ use super::{files::open_directory, files_of};
 
 /// The unit of `st_blocks`.
 pub(super) const BLOCK_BYTES: u64 = 512;
+/// The errors for an entry that is deleted or replaced during the walk, or that its owner has made unreadable.
+const SKIPPED: [io::ErrorKind; 3] = [
+    io::ErrorKind::NotFound,
+    io::ErrorKind::NotADirectory,
+    io::ErrorKind::PermissionDenied,
+];
 
 pub(super) fn measure(layer: &str) -> io::Result<LayerReport> {
     measure_directory(&files_of(layer))
 }
 
-/// Leaves out whatever is nested more than [`MAX_DEPTH`] deep, and whatever is deleted during the walk.
+/// Leaves out whatever is nested more than [`MAX_DEPTH`] deep, and whatever cannot be read.
 pub(crate) fn measure_directory(path: &Path) -> io::Result<LayerReport> {
     let mut total = Total::default();
     total.add_directory(&open_directory(CWD, path)?, 0)?;
@@ -33,7 +39,7 @@ impl Total {
     fn add_directory(&mut self, directory: &OwnedFd, depth: usize) -> io::Result<()> {
         for name in list_names(directory)? {
             match self.add_entry(directory, &name, depth) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) if SKIPPED.contains(&error.kind()) => {}
                 added => added?,
             }
         }

@@ -23,7 +23,7 @@ mod user_path;
 
 pub(crate) use freeze::{CLOCK, freeze, thaw, thaw_if_brief};
 pub(crate) use internal::{Events, spawn};
-pub(crate) use pool::terminate_all;
+pub(crate) use pool::{GRACE_PERIOD, terminate_all};
 pub(crate) use service::{Processes, is_idle};
 pub(crate) use supervisor::{become_init, supervise};
 pub(crate) use usage::total_usage;

@@ -34,7 +34,7 @@ use crate::lock;
 const MAX_IDLE: usize = 2;
 const SURPLUS_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a process tree has to exit after SIGTERM.
-const GRACE_PERIOD: Duration = Duration::from_millis(500);
+pub(crate) const GRACE_PERIOD: Duration = Duration::from_millis(500);
 /// How long to wait for a killed tree. A process in uninterruptible sleep cannot be killed.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A supervisor is not reused after a larger launch. A command's peak memory starts at its supervisor's, so each later
@@ -83,10 +83,10 @@ pub(super) fn supervisors() -> BTreeSet<Pid> {
     lock(&SUPERVISOR_PIDS).clone()
 }
 
-/// Terminates every command at shutdown, with the same grace period as after a timeout.
-pub(crate) async fn terminate_all() {
+/// Terminates every command at shutdown, and kills those that have not ended after `grace_period`.
+pub(crate) async fn terminate_all(grace_period: Duration) {
     tree::terminate(Pid::this());
-    let deadline = time::Instant::now() + GRACE_PERIOD;
+    let deadline = time::Instant::now() + grace_period;
     while lock(&IDLE).len() < lock(&SUPERVISOR_PIDS).len() && time::Instant::now() < deadline {
         time::sleep(Duration::from_millis(10)).await;
     }

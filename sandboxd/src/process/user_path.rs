@@ -1,6 +1,6 @@
 //! Adds the directories that users install programs in to a command's `PATH`.
 //!
-//! Commands can write to these directories. So they come last, where they shadow no program that a permission rule names,
+//! Commands can write to these directories. So they come last, where they shadow none of the system's programs,
 //! and the daemon never searches them for its shell or a language server.
 
 use std::{

@@ -21,6 +21,8 @@ use tokio::{
 
 use crate::{process, renames};
 
+/// How long commands have to end by themselves. A machine that shuts down is busy, with all its sandboxes ending at once.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// How long a shutdown waits for a directory that is half moved.
 const RENAME_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -51,7 +53,7 @@ pub(crate) async fn on_sigterm(signals: Option<SignalFd>) -> Failure {
         return Failure::io("wait for signals", error);
     }
     process::thaw();
-    process::terminate_all().await;
+    process::terminate_all(GRACE_PERIOD).await;
     let _ = time::timeout(RENAME_TIMEOUT, renames::wait_until_settled()).await;
     Reason::Unavailable.because("the sandbox was stopped by SIGTERM")
 }

@@ -91,12 +91,13 @@ fn a_snapshot_neither_resets_the_disk_limit_nor_keeps_deleted_files_counting() {
         .refused(125, &[OVER_LIMIT]);
     assert_stopped_by(&sandbox, &write(3, "new"));
 
-    // The size in the message shows what counted: only the new file.
+    // The new file fits only if the deleted one no longer counts. Its command outlasts a routine measurement.
     rig.run(&["rollback", &sandbox.id, "six"]).ok();
-    let replace = "rm -r old; mkdir old; fallocate -l 20MiB new; sleep 60";
-    sandbox
-        .exec(&[], &["sh", "-c", replace])
-        .refused(125, &["took 20.0 MiB"]);
+    let after_rollback = sandbox.bash("rm -r old; mkdir old");
+    assert!(after_rollback.contains("rolled back"), "{after_rollback}");
+    let fits = format!("{}; sleep 2", write(7, "new"));
+    sandbox.exec(&[], &["sh", "-c", &fits]).ok();
+    assert_stopped_by(&sandbox, &write(2, "more"));
 }
 
 #[test]
@@ -143,10 +144,13 @@ fn a_profiles_disk_limit_holds_for_a_pooled_sandbox_and_for_its_background_proce
     let started = || std::fs::read_dir(rig.home().join("state/sandboxes")).unwrap();
     eventually("the pool has a sandbox", || started().count() == 2);
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
-    sandbox.sh(&format!(
-        "(sleep 0.2; {}) >/dev/null 2>&1 &",
+    let writer = format!(
+        "until [ -e go ]; do sleep 0.05; done; {}",
         write(9, "large")
-    ));
+    );
+    sandbox.sh(&format!("({writer}) >/dev/null 2>&1 &"));
+    // The stop may cut this command off.
+    sandbox.exec(&[], &["touch", "go"]);
     eventually("the sandbox is stopped", || {
         sandbox.facts()["state"] == "stopped"
     });

@@ -30,7 +30,9 @@ pub(super) async fn enforce(
     };
     let began = Instant::now();
     // A sandbox that cannot be measured still starts, so that it can delete whatever is in the way.
-    let size = footprint.size(&sandbox.host).await.unwrap_or(0);
+    let measured = footprint.size(&sandbox.host).await;
+    let failures = u32::from(measured.is_err());
+    let size = measured.unwrap_or(0);
     let mut watchdog = Watchdog {
         sandbox: sandbox.clone(),
         activity,
@@ -44,7 +46,7 @@ pub(super) async fn enforce(
         free: 0,
         lost: 0,
         is_idle: false,
-        failures: 0,
+        failures,
     };
     watchdog.poll_disk();
     let removed = sandbox.removed.clone();
@@ -123,7 +125,9 @@ impl Watchdog {
 
     /// Others can free space as fast as the sandbox takes it, so time alone also makes a measurement due.
     fn is_due(&self) -> bool {
-        let pause = if self.lost > self.headroom() {
+        let pause = if self.failures > 0 {
+            MAX_POLL_INTERVAL
+        } else if self.lost > self.headroom() {
             self.walk_time
         } else {
             MAX_POLL_INTERVAL.max(self.walk_time * ROUTINE_PARTS)

@@ -52,7 +52,9 @@ impl Sandbox {
         let (sender, polled) = oneshot::channel();
         lock(&self.host.low_disk.waiting).push(sender);
         self.host.low_disk.wake.notify_one();
-        let _ = time::timeout(ROOM_TIMEOUT, polled).await;
+        if time::timeout(ROOM_TIMEOUT, polled).await.is_err() {
+            reserve::release_reserve_if_full(&self.host.home.state);
+        }
     }
 }
 
@@ -167,6 +169,10 @@ async fn run_round(sandboxes: &Sandboxes, pressure: &mut Pressure, before: Suppl
         }
     }
     join_all(stops).await;
+    // A full disk loses no more space, so without this there would be no further round to decide in.
+    if culprits.is_empty() && suspects.iter().any(|suspect| suspect.report.is_err()) {
+        reserve::release_reserve_if_full(&sandboxes.host.home.state);
+    }
 }
 
 async fn examine(sandbox: Arc<Sandbox>, since_ms: i64) -> Option<Suspect> {

@@ -3,7 +3,10 @@
 //! A sandbox is judged by its share of what the disk has just lost, never by its size. So on a disk that is low for another
 //! reason, small writes stop no one.
 
-use std::{cmp::Reverse, collections::HashMap};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+};
 
 use sandboxd_archive::{DiskSpace, Supply};
 use sandboxd_proto::daemon::LayerReport;
@@ -63,6 +66,8 @@ pub(super) struct Pressure {
     free_at_last_round: u64,
     /// What each sandbox had when it was last measured, by its ID.
     totals: HashMap<String, u64>,
+    /// The sandboxes that could not be measured in the last round.
+    unmeasured: HashSet<String>,
 }
 
 impl Pressure {
@@ -73,6 +78,7 @@ impl Pressure {
             free_at_start: 0,
             free_at_last_round: 0,
             totals: HashMap::new(),
+            unmeasured: HashSet::new(),
         }
     }
 
@@ -105,12 +111,17 @@ impl Pressure {
         self.free_at_start = supply.free;
         self.free_at_last_round = supply.free;
         self.since_ms = began_ms;
+        let unmeasured_before = std::mem::take(&mut self.unmeasured);
         let mut growths = Vec::new();
         for (id, report) in reports {
+            if report.is_none() {
+                self.unmeasured.insert((*id).into());
+            }
             let growth = match report {
-                Some(report) => self.growth(id, report).min(loss),
+                Some(report) => self.growth(id, report),
                 // That is just enough to be stopped, unless another sandbox explains the loss.
-                None => loss.div_ceil(2),
+                None if unmeasured_before.contains(*id) => loss.div_ceil(2),
+                None => 0,
             };
             growths.push((*id, growth));
         }
@@ -130,11 +141,16 @@ impl Pressure {
     /// Picks the sandboxes that grew most, until they explain most of the loss.
     fn blame<'a>(&self, mut growths: Vec<(&'a str, u64)>, loss: u64) -> Vec<&'a str> {
         let mut culprits = Vec::new();
+        // No sandbox can have grown by more than the loss. Much more than that is a large file with a small change, so
+        // among those that explain the whole loss, the closest to it comes first.
+        growths.sort_by_key(|(_, growth)| (Reverse(loss.min(*growth)), *growth));
+        for (_, growth) in &mut growths {
+            *growth = loss.min(*growth);
+        }
         let sum: u64 = growths.iter().map(|(_, growth)| growth).sum();
         if sum == 0 || sum < loss / 2 {
             return culprits;
         }
-        growths.sort_by_key(|(_, growth)| Reverse(*growth));
         let min_growth = self.resource.min_growth().max(growths[0].1 / 2);
         let mut unexplained = loss;
         for (id, growth) in growths {
@@ -235,7 +251,17 @@ mod tests {
         };
         let reports = [("unknown", None), ("hog", Some(hog))];
         assert_eq!(starting_at(300).conclude(supply(0), 0, &reports), ["hog"]);
-        let alone = starting_at(300).conclude(supply(0), 0, &reports[..1]);
-        assert_eq!(alone, ["unknown"]);
+        let mut pressure = starting_at(300);
+        assert!(pressure.conclude(supply(200), 0, &reports[..1]).is_empty());
+        assert_eq!(
+            pressure.conclude(supply(100), 0, &reports[..1]),
+            ["unknown"]
+        );
+    }
+
+    #[test]
+    fn a_large_file_that_was_never_measured_does_not_take_the_blame_from_a_hog() {
+        let sandboxes = [("database", 9000, 9000), ("hog", 300, 300)];
+        assert_eq!(round(&mut starting_at(300), 0, &sandboxes), ["hog"]);
     }
 }

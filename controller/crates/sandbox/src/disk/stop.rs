@@ -92,6 +92,11 @@ impl Sandbox {
         Some(Reason::OutcomeUnknown.because(message).hint(hint))
     }
 
+    /// A rollback replaces the files that the stop was about.
+    pub(crate) fn forget_disk_stop(&self) {
+        *lock(&self.disk.stop_cause) = None;
+    }
+
     /// The notice is left at the restart, because an interrupted call would take an earlier one.
     pub(super) fn leave_disk_notice(&self) {
         if let Some(Cause(cause)) = lock(&self.disk.stop_cause).take() {

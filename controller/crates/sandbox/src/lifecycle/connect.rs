@@ -278,6 +278,7 @@ impl Sandbox {
             return self.blame_lease(failure);
         }
         if failure.reason == Reason::Unavailable
+            && failure.detail != Some(Detail::ExplainedByBackend)
             && let Some(cause) = self.disk_stop_failure().await
         {
             return cause;

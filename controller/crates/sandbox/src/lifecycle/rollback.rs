@@ -163,6 +163,7 @@ impl Sandbox {
     }
 
     fn leave_notice(&self, snapshot: &Snapshot) {
+        self.forget_disk_stop();
         self.context.set_notice(format!(
             "the sandbox was rolled back to the snapshot {}. Its files are as they were then, and its processes have ended",
             snapshot.facts.name
