@@ -266,7 +266,8 @@ fn assert_only_the_filler_is_stopped(rig: Rig, options: &[&str], script: &str) {
 fn as_root_the_sandbox_that_fills_the_state_disk_is_stopped_and_the_others_go_on() {
     for script in [
         "cat /dev/zero >file",
-        "fallocate -l $(($(stat -f -c '%a * %S' .))) file",
+        // The free space can shrink between the two commands.
+        "until fallocate -l $(($(stat -f -c '%a * %S' .))) file; do :; done",
         "exec 3>gone; rm gone; cat /dev/zero >&3",
         "seq 3000 | xargs touch 2>/dev/null",
     ] {
