@@ -46,7 +46,7 @@ def test_limits_outlast_the_system_unit(machine, root):
     assert_limits_bind(shell, sandboxes)
 
 
-def test_closing_a_terminal_ends_neither_its_controller_nor_the_sandboxes(machine, user):
+def test_slow_closing_a_terminal_ends_neither_its_controller_nor_the_sandboxes(machine, user):
     terminal = user.open_terminal("terminal")
     sandboxes = create_both(machine, terminal)
     controller = controller_pid(terminal)
