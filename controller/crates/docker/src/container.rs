@@ -196,24 +196,29 @@ pub(crate) async fn exit_message(engine: &Engine, name: &str) -> String {
 }
 
 pub(crate) async fn observe(sandbox: &SandboxContext, backend: &DockerBackend) -> MachineStatus {
-    let inspect = async {
-        let engine = backend.engine().await.ok()?;
-        Some(engine.inspect(&backend.container_name(sandbox)).await)
+    // Connecting has its own, longer timeout: on a busy host, Podman takes seconds to describe itself.
+    let answer = match backend.engine().await {
+        Ok(engine) => {
+            let name = backend.container_name(sandbox);
+            time::timeout(OBSERVE_TIMEOUT, engine.inspect(&name))
+                .await
+                .ok()
+        }
+        Err(_) => None,
     };
-    let answer = time::timeout(OBSERVE_TIMEOUT, inspect).await;
     let mut status = MachineStatus {
         relayed: Transport::of(sandbox) == Transport::Relay,
         ..MachineStatus::default()
     };
     match answer {
-        Ok(Some(Ok(container))) => {
+        Some(Ok(container)) => {
             status.running = Some(is_running(&container));
             status.lost = container.id.is_none();
             if !status.relayed {
                 status.daemon_pid = main_pid(&container);
             }
         }
-        Ok(Some(Err(error))) if http_status(&error) == Some(404) => {
+        Some(Err(error)) if http_status(&error) == Some(404) => {
             status.running = Some(false);
             status.lost = true;
         }
