@@ -101,10 +101,16 @@ fn host_config(
     let memory = spec.memory.map(|bytes| bytes as i64);
     let enforces_swap = EnforcedLimits::of(engine).swap;
     let log_options = HashMap::from([("max-size".to_owned(), "1m".to_owned())]);
+    // Docker lets every user listen on ports below 1024, and Podman must be asked to.
+    let low_ports = HashMap::from([(
+        "net.ipv4.ip_unprivileged_port_start".to_owned(),
+        "0".to_owned(),
+    )]);
     Ok(HostConfig {
         mounts: Some(mounts),
         binds: Some(binds),
         network_mode: Some("none".into()),
+        sysctls: engine.is_podman.then_some(low_ports),
         cap_drop: Some(vec!["ALL".into()]),
         cap_add: Some(LINUX_CAPABILITIES.map(str::to_owned).into()),
         security_opt: Some(vec!["no-new-privileges".into()]),
