@@ -150,15 +150,20 @@ async fn run_round(sandboxes: &Sandboxes, pressure: &mut Pressure, before: Suppl
         .await;
     let resource = pressure.resource;
     let is_low = |supply: Supply| supply.free < supply.floor;
-    if !is_low(before) && supply(sandboxes, resource).is_some_and(is_low) {
-        // These sizes may already include the growth that the next round must see, so the period goes on.
-        return;
-    }
+    let after = supply(sandboxes, resource).unwrap_or(before);
+    // The sizes may include what was written during the round. The next period must not count that as lost, or no growth
+    // would explain it.
+    let end = match (is_low(before), is_low(after)) {
+        (true, _) => before,
+        (false, false) => after,
+        // The period goes on, and its next round follows at once.
+        (false, true) => return,
+    };
     let mut reports = Vec::new();
     for suspect in &suspects {
         reports.push((suspect.sandbox.id.as_str(), suspect.report.clone().ok()));
     }
-    let culprits = pressure.conclude(before, began_ms, &reports);
+    let culprits = pressure.conclude(end, began_ms, &reports);
     let mut stops = Vec::new();
     for suspect in &suspects {
         if culprits.contains(&suspect.sandbox.id.as_str()) {

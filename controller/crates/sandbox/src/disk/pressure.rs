@@ -92,7 +92,7 @@ impl Pressure {
         self.free_at_start - free >= step.max(self.resource.min_growth())
     }
 
-    /// Ends the period with a round that began at `began_ms`, when the disk had `supply`. Returns the sandboxes to stop.
+    /// Ends the period at `supply`, with a round that began at `began_ms`. Returns the sandboxes to stop.
     ///
     /// `reports` has the sandboxes that ran in the period, with `None` for one that could not be measured.
     pub(super) fn conclude<'a>(

@@ -56,12 +56,17 @@ impl Sandbox {
     pub(super) async fn stop_for_disk(&self, activity: &Arc<Activity>, cause: Cause) -> bool {
         let _stopping = self.locks.daemon.lock().await;
         let is_replaced = !Arc::ptr_eq(activity, &self.activity());
-        if is_replaced || self.is_being_removed() {
+        // What a sandbox wrote just before its stop shows in the next round.
+        let is_stopped = lock(&self.disk.stop_cause).is_some();
+        if is_replaced || is_stopped || self.is_being_removed() {
             return true;
         }
         *lock(&self.disk.stop_cause) = Some(cause.clone());
         self.connection.clear();
         let stopped = self.backend().ensure_stopped(&self.context).await;
+        if stopped.is_err() {
+            *lock(&self.disk.stop_cause) = None;
+        }
         release_reserve_if_full(&self.host.home.state);
 
         tracing::warn!("stopping sandbox {}, because {}", self.id, cause.0);
