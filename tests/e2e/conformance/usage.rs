@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sandboxd_tests::{Ran, Rig, Sandbox, Served, Target, eventually};
+use sandboxd_tests::{Ran, Rig, Sandbox, Served, Target, eventually, host};
 use serde_json::{Value, json};
 
 with_a_shell!(each_command_reports_its_own_usage_and_the_sandbox_the_total);
@@ -57,6 +57,32 @@ fn each_command_reports_its_own_usage_and_the_sandbox_the_total(target: Target) 
     assert_usage(
         &sandbox.inspect(),
         at_least..at_least + 5000,
+        ALLOCATED.start..512 * MIB,
+    );
+}
+
+on_targets!(a_sandbox_reports_the_disk_space_of_its_own_files);
+
+fn a_sandbox_reports_the_disk_space_of_its_own_files(target: Target) {
+    let sandbox = target.sandbox();
+    let used = || sandbox.inspect()["disk_used_bytes"].as_u64().unwrap();
+    assert!(used() < MIB);
+    sandbox.put(&[("large", "x".repeat(3 << 20))]);
+    let after = used();
+    assert!((3 * MIB..4 * MIB).contains(&after), "{after}");
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_cgroup_holds_the_usage_of_a_sandbox_across_its_restarts() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.sh(&format!("({SPIN}); {ALLOCATE}"));
+    host::kill_daemon(&sandbox);
+    sandbox.rig.run(&["stop"]).ok();
+    sandbox.sh(SPIN);
+    assert_usage(
+        &sandbox.inspect(),
+        2 * SPUN_MS.start..5000,
         ALLOCATED.start..512 * MIB,
     );
 }
