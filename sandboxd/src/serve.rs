@@ -102,7 +102,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
         .map_err(|error| Failure::io("start the daemon", error))?;
     match listener {
         Some(listener) => runtime.block_on(serve_clients(listener, context?)),
-        // Calls are served during a shutdown, so that the controller learns how its commands ended.
+        // Calls are served during a shutdown, so that the output of commands that clean up is still read.
         None => runtime.block_on(async {
             tokio::select! {
                 () = serve_controller(&options, context, guard) => Ok(()),

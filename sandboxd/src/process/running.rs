@@ -178,6 +178,10 @@ impl Driver {
         });
         let notify_caller = async move {
             let Some(caller) = caller else { return };
+            // The daemon's exit ends this call instead, so that the controller tells the caller what became of the sandbox.
+            if crate::shutdown::has_begun() {
+                std::future::pending::<()>().await;
+            }
             for event in final_events.into_iter().chain([Event::Exit(exit)]) {
                 let _ = caller.send(Ok(StartResponse { event: Some(event) })).await;
             }

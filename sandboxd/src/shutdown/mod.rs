@@ -7,7 +7,12 @@
 
 mod filter;
 
-use std::{future::pending, io, time::Duration};
+use std::{
+    future::pending,
+    io,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use nix::sys::{
     signal::{SigSet, Signal},
@@ -25,6 +30,12 @@ use crate::{process, renames};
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// How long a shutdown waits for a directory that is half moved.
 const RENAME_TIMEOUT: Duration = Duration::from_secs(2);
+
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn has_begun() -> bool {
+    HAS_BEGUN.load(Ordering::Relaxed)
+}
 
 /// Starts to collect SIGTERM. Call this on the main thread before any other starts, so that all of them block the signal.
 ///
@@ -52,6 +63,7 @@ pub(crate) async fn on_sigterm(signals: Option<SignalFd>) -> Failure {
     if let Err(error) = wait_for_outside_sender(signals).await {
         return Failure::io("wait for signals", error);
     }
+    HAS_BEGUN.store(true, Ordering::Relaxed);
     process::thaw();
     process::terminate_all(GRACE_PERIOD).await;
     let _ = time::timeout(RENAME_TIMEOUT, renames::wait_until_settled()).await;

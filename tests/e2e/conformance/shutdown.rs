@@ -39,6 +39,20 @@ fn a_sigterm_from_outside_ends_the_commands_and_then_the_daemon(target: Target) 
 }
 
 #[test]
+fn a_call_that_a_shutdown_cuts_off_is_not_reported_as_the_commands_own_end() {
+    let sandbox = Target::Local.sandbox();
+    let daemon = host::daemon_pid(&sandbox);
+    let command = json!({"command": "touch started; sleep 4321"});
+    std::thread::scope(|scope| {
+        scope.spawn(|| sandbox.failure("bash", command, "outcome_unknown"));
+        eventually("the command runs", || {
+            sandbox.exec(&[], &["ls", "started"]).code == 0
+        });
+        host::signal(daemon, Signal::SIGTERM);
+    });
+}
+
+#[test]
 fn a_sigterm_ends_a_daemon_that_has_no_controller() {
     let sandbox = Target::Local.sandbox();
     let daemon = host::daemon_pid(&sandbox);
