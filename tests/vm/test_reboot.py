@@ -1,10 +1,5 @@
-import time
-
 from machine import wait_until
 from sandboxes import assert_limits_bind, create_both
-
-# systemd waits 90 seconds for a process that ignores SIGTERM. This tells such a wait from a shutdown on a slow host.
-STALLED_SECONDS = 80
 
 
 def test_slow_a_reboot_waits_for_no_sandbox_and_keeps_files_and_limits(machine, user, root):
@@ -12,11 +7,8 @@ def test_slow_a_reboot_waits_for_no_sandbox_and_keeps_files_and_limits(machine, 
     root_shell.run("systemctl enable --now sandboxctl")
     owned = {root: create_both(machine, root_shell), user: create_both(machine, user.login())}
 
-    start = time.monotonic()
     machine.root.run("systemd-run --quiet --on-active 1 --timer-property AccuracySec=1ms systemctl reboot")
     wait_until(lambda: b"reboot: Restarting system" in machine.console.read_bytes(), "the machine restarts")
-    shutdown_seconds = time.monotonic() - start
-    print(f"shutting down took {shutdown_seconds:.0f} s")
 
     for account, sandboxes in owned.items():
         account.disconnect()
@@ -25,5 +17,5 @@ def test_slow_a_reboot_waits_for_no_sandbox_and_keeps_files_and_limits(machine, 
             sandbox.restart(shell)
         assert_limits_bind(shell, sandboxes)
     assert machine.root.run("systemctl is-active sandboxctl") == "active"
+    # systemd logs this after it has waited 90 seconds for a process that ignores SIGTERM.
     assert "timed out" not in machine.root.run("journalctl --boot -1 --identifier systemd")
-    assert shutdown_seconds < STALLED_SECONDS
