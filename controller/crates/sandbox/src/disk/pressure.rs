@@ -17,6 +17,8 @@ use super::MAX_WRITE_RATE;
 const WATCH_FACTOR: u64 = 4;
 /// A round is due once the disk has lost one part in this many of its free space.
 const ROUND_PARTS: u64 = 4;
+/// A disk with less than one part in this many of its floor may be full before the next round.
+const URGENT_PARTS: u64 = 4;
 
 #[derive(Clone, Copy)]
 pub(super) enum Resource {
@@ -112,13 +114,14 @@ impl Pressure {
         self.free_at_last_round = supply.free;
         self.since_ms = began_ms;
         let unmeasured_before = std::mem::take(&mut self.unmeasured);
+        let is_urgent = supply.free < supply.floor / URGENT_PARTS;
         let mut growths = Vec::new();
         for (id, report) in reports {
             if report.is_none() {
                 self.unmeasured.insert((*id).into());
             }
             let growth = match report {
-                Some(report) => self.growth(id, report),
+                Some(report) => self.growth(id, report, is_urgent),
                 // That is just enough to be stopped, unless another sandbox explains the loss.
                 None if unmeasured_before.contains(*id) => loss.div_ceil(2),
                 None => 0,
@@ -131,11 +134,15 @@ impl Pressure {
         self.blame(growths, loss)
     }
 
-    /// A changed file may have been large before, so an earlier total gives a better bound.
-    fn growth(&mut self, id: &str, report: &LayerReport) -> u64 {
+    /// A changed file may have been large before, and only an earlier total can show that. So a sandbox's first measurement
+    /// counts against it only if there is no time for a second.
+    fn growth(&mut self, id: &str, report: &LayerReport, is_urgent: bool) -> u64 {
         let (total, changed) = self.resource.amounts(report);
-        let before = self.totals.insert(id.into(), total).unwrap_or(0);
-        changed.min(total.saturating_sub(before))
+        match self.totals.insert(id.into(), total) {
+            Some(before) => changed.min(total.saturating_sub(before)),
+            None if is_urgent => changed,
+            None => 0,
+        }
     }
 
     /// Picks the sandboxes that grew most, until they explain most of the loss.
@@ -221,6 +228,15 @@ mod tests {
         assert!(round(&mut pressure, 700, &early).is_empty());
         let late = [("database", 9001, 9001), ("hog", 900, 500)];
         assert_eq!(round(&mut pressure, 200, &late), ["hog"]);
+    }
+
+    #[test]
+    fn a_first_measurement_stops_no_sandbox_while_there_is_time_for_a_second() {
+        let mut pressure = starting_at(300);
+        assert!(round(&mut pressure, 200, &[("database", 9000, 9000)]).is_empty());
+        assert!(round(&mut pressure, 140, &[("database", 9001, 9001)]).is_empty());
+        assert!(round(&mut pressure, 100, &[("hog", 40, 40)]).is_empty());
+        assert_eq!(round(&mut pressure, 70, &[("hog", 70, 70)]), ["hog"]);
     }
 
     #[test]
