@@ -11,6 +11,7 @@ mod failure;
 pub mod host_files;
 pub mod layers;
 pub mod lfs;
+pub mod network;
 pub mod packets;
 pub mod pipe;
 pub mod transport;

@@ -4,7 +4,7 @@
 //!
 //! At startup, [`setup`] turns the [`Options`] into the `DaemonContext` that all services share. [`serve`] then dials
 //! the controller, or accepts clients through [`listen`], and routes each gRPC call to its service: [`process`],
-//! [`files`], [`search`], [`notebook`], [`repo`], [`lsp`], [`tunnel`] or [`guard`]. One thread serves all calls, so
+//! [`files`], [`search`], [`notebook`], [`repo`], [`lsp`], [`network`] or [`guard`]. One thread serves all calls, so
 //! blocking work goes to the thread pool in [`blocking`].
 
 mod blocking;
@@ -19,6 +19,7 @@ mod layers;
 mod listen;
 mod lsp;
 mod memory;
+mod network;
 mod notebook;
 mod options;
 mod pod;
@@ -31,7 +32,6 @@ mod seccomp;
 mod serve;
 mod setup;
 mod shutdown;
-mod tunnel;
 mod usage;
 mod users;
 mod volume;
@@ -58,6 +58,7 @@ fn main() -> ExitCode {
         ["user-namespace"] => jail::users::hold_namespace().step("create a user namespace"),
         ["protect"] => jail::protect(None),
         ["protect", plan_file] => jail::protect(Some(plan_file)),
+        ["redirect"] => network::redirect::run_helper().step("redirect the sandbox's connections"),
         ["pod", rest @ ..] => pod::run(rest),
         ["relay", socket] => relay::run(socket.as_ref()),
         ["pack-volume", directory, top] => volume::pack(directory.as_ref(), top.as_ref()),

@@ -20,6 +20,8 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --workdir DIR         Where relative paths start [default: the workspace]
   --user USER           NAME, UID, or either with :GROUP, for commands and file calls
   --shell SHELL         The shell that runs scripts [default: bash, else sh]
+  --sandbox-id ID       The sandbox's ID, if that is not its host name
+  --redirect FDS        The inherited sockets that catch lookups and connections
   --keep-home           Leaves HOME as it is
   --bare                Creates no file but the working directory, and gives commands no default variables
   --user-path           Appends ~/.local/bin and similar directories to the PATH of commands
@@ -41,6 +43,8 @@ pub(crate) struct Options {
     pub workdir: PathBuf,
     pub user: Option<String>,
     pub shell: Option<String>,
+    pub sandbox_id: Option<String>,
+    pub redirect: Option<String>,
     pub keep_home: bool,
     pub bare: bool,
     pub user_path: bool,
@@ -82,6 +86,8 @@ impl Options {
                 "--workdir" => options.workdir = value()?.into(),
                 "--user" => options.user = Some(value()?.into()),
                 "--shell" => options.shell = Some(value()?.into()),
+                "--sandbox-id" => options.sandbox_id = Some(value()?.into()),
+                "--redirect" => options.redirect = Some(value()?.into()),
                 "--keep-home" => options.keep_home = true,
                 "--bare" => options.bare = true,
                 "--user-path" => options.user_path = true,

@@ -37,16 +37,15 @@ use crate::{
     listen::DaemonListener,
     lock,
     lsp::Languages,
+    network::{Tunnels, redirect},
     options::Options,
     process::{self, Processes},
     renames,
-    repo::Repos,
+    repo::{self, Repos},
     search::Search,
     seccomp,
     setup::DaemonContext,
-    shutdown,
-    tunnel::Tunnels,
-    usage,
+    shutdown, usage,
 };
 
 /// How long a daemon that must end with its controller waits for the first connection.
@@ -56,6 +55,13 @@ const FIRST_CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub(crate) fn run(options: Options) -> Result<()> {
+    let redirect = options.redirect.as_deref().map(redirect::take_inherited);
+    let redirect = redirect
+        .transpose()
+        .map_err(|error| Failure::io("take over the redirect", error))?;
+    if let Some(id) = &options.sandbox_id {
+        repo::SANDBOX_ID.get_or_init(|| id.clone());
+    }
     process::become_init()?;
     if options.confine {
         seccomp::confine()?;
@@ -105,7 +111,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
         // Calls are served during a shutdown, so that the output of commands that clean up is still read.
         None => runtime.block_on(async {
             tokio::select! {
-                () = serve_controller(&options, context, guard) => Ok(()),
+                () = serve_controller(&options, context, guard, redirect) => Ok(()),
                 failure = shutdown::on_sigterm(signals) => Err(failure),
             }
         }),
@@ -116,17 +122,18 @@ async fn serve_clients(listener: DaemonListener, context: Arc<DaemonContext>) ->
     if let Some(failure) = &context.setup_error {
         return Err(failure.clone());
     }
-    listener.serve(routes(Ok(context), None)).await
+    listener.serve(routes(Ok(context), None, None)).await
 }
 
 async fn serve_controller(
     options: &Options,
     context: Result<Arc<DaemonContext>>,
     guard: Option<Arc<Guard>>,
+    redirect: Option<redirect::Sockets>,
 ) {
     // A daemon whose setup failed exits once it has reported that, so that the next daemon tries again.
     let serve_once = options.exit_on_disconnect || context.is_err();
-    let routes = routes(context, guard);
+    let routes = routes(context, guard, redirect);
     if serve_once {
         if let Ok(Some(stream)) =
             time::timeout(FIRST_CONNECTION_TIMEOUT, dial(&options.connect)).await
@@ -167,7 +174,11 @@ async fn dial(socket: &Path) -> Option<UnixStream> {
     }
 }
 
-fn routes(context: Result<Arc<DaemonContext>>, guard: Option<Arc<Guard>>) -> Routes {
+fn routes(
+    context: Result<Arc<DaemonContext>>,
+    guard: Option<Arc<Guard>>,
+    redirect: Option<redirect::Sockets>,
+) -> Routes {
     let control = DaemonControl {
         context: context.clone(),
         guards_workspace: guard.is_some(),
@@ -195,7 +206,10 @@ fn routes(context: Result<Arc<DaemonContext>>, guard: Option<Arc<Guard>>) -> Rou
         .add_service(RepoServiceServer::new(repos).max_decoding_message_size(MAX_REQUEST))
         .add_service(NotebookServiceServer::new(files).max_decoding_message_size(MAX_REQUEST))
         .add_service(LanguageServiceServer::new(Languages::new(context.clone())))
-        .add_service(TunnelServiceServer::new(Tunnels::new(context.clone())))
+        .add_service(TunnelServiceServer::new(Tunnels::new(
+            context.clone(),
+            redirect,
+        )))
         .add_service(SearchServiceServer::new(Search { context }))
         .prepare()
 }

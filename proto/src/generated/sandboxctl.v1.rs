@@ -6669,6 +6669,16 @@ pub struct CreateRequest {
     /// The limit on the sandbox's files, in bytes. The sandbox is stopped when they exceed it.
     #[prost(uint64, optional, tag = "31")]
     pub disk: ::core::option::Option<u64>,
+    /// Private hosts that the sandbox may connect to, in addition to the profile's. Only the host's own operator may set
+    /// this.
+    #[prost(string, repeated, tag = "32")]
+    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The group to join. A team's sandboxes in one group reach each other's ports by host name.
+    #[prost(string, optional, tag = "33")]
+    pub group: ::core::option::Option<::prost::alloc::string::String>,
+    /// The sandbox's host name. The default is its ID, or in a group, its name.
+    #[prost(string, optional, tag = "34")]
+    pub hostname: ::core::option::Option<::prost::alloc::string::String>,
 }
 /// Time limits for a sandbox. An absent field keeps the current or default limit, and zero means no limit.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -6818,6 +6828,15 @@ pub struct Sandbox {
     /// The hosts that the sandbox may connect to.
     #[prost(string, repeated, tag = "22")]
     pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The hosts that the sandbox may connect to even at a private address.
+    #[prost(string, repeated, tag = "41")]
+    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The group that the sandbox is in.
+    #[prost(string, optional, tag = "42")]
+    pub group: ::core::option::Option<::prost::alloc::string::String>,
+    /// The sandbox's host name, unless that is its ID.
+    #[prost(string, optional, tag = "43")]
+    pub hostname: ::core::option::Option<::prost::alloc::string::String>,
     /// The language servers that the `lsp` tool uses.
     #[prost(message, repeated, tag = "23")]
     pub language_servers: ::prost::alloc::vec::Vec<LanguageSupport>,
@@ -6945,6 +6964,12 @@ pub struct UpdateRequest {
     /// Whether to apply the current version of the sandbox's profile first. Requires the operator role.
     #[prost(bool, tag = "5")]
     pub reload: bool,
+    /// Additional private hosts that the sandbox may connect to. Only the host's own operator may set this.
+    #[prost(string, repeated, tag = "6")]
+    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Hosts that the sandbox may no longer connect to. Open connections to them are closed.
+    #[prost(string, repeated, tag = "7")]
+    pub remove_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// Confirms that the sandbox was updated.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

@@ -6460,7 +6460,7 @@ pub struct ListenRequest {
     /// Whether to listen for proxy requests, and set `http_proxy` and the related variables.
     #[prost(bool, tag = "1")]
     pub proxy: bool,
-    /// The loopback host names that programs should connect to without the proxy.
+    /// The sandbox's own host names, which programs should connect to without the proxy.
     #[prost(string, repeated, tag = "2")]
     pub direct: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
     /// One environment variable name per credential route. Each variable is set to the URL of a separate port.
@@ -6469,22 +6469,70 @@ pub struct ListenRequest {
     /// PEM certificates for programs to trust, in addition to the image's.
     #[prost(string, tag = "4")]
     pub certificates: ::prost::alloc::string::String,
+    /// Whether to answer DNS queries at 127.0.0.11. Set it only if the sandbox has a network namespace to itself.
+    #[prost(bool, tag = "5")]
+    pub dns: bool,
 }
-/// A pending connection. The first message in the stream is empty.
+/// A pending connection or lookup. The first message in the stream has only `redirected`.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ListenResponse {
-    /// The connection's ID, to pass to `Carry`.
+    /// The ID of the connection or lookup, to pass to `Carry` or `Answer`.
     #[prost(uint64, tag = "1")]
     pub connection: u64,
-    /// The variable name of the route that received the connection. Empty for the proxy.
+    /// The variable name of the route that received the connection. Empty for any other message.
     #[prost(string, tag = "2")]
     pub route: ::prost::alloc::string::String,
+    /// Set for a plain TCP connection. A connection with neither this nor `route` is for the proxy.
+    #[prost(message, optional, tag = "3")]
+    pub target: ::core::option::Option<TcpTarget>,
+    /// Set for a lookup.
+    #[prost(message, optional, tag = "4")]
+    pub lookup: ::core::option::Option<Lookup>,
+    /// Whether the daemon catches connections to every port. Set only in the first message and for a lookup.
+    #[prost(bool, tag = "5")]
+    pub redirected: bool,
 }
-/// One message from the controller. The first is `connection` or `port`, and the rest are `data`.
+/// What a program has connected to.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct TcpTarget {
+    /// The name that the program looked up, or else an IPv4 address.
+    #[prost(string, tag = "1")]
+    pub host: ::prost::alloc::string::String,
+    /// The port.
+    #[prost(uint32, tag = "2")]
+    pub port: u32,
+}
+/// A program's request for the address of a name.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Lookup {
+    /// The name, in lower case.
+    #[prost(string, tag = "1")]
+    pub name: ::prost::alloc::string::String,
+    /// Set if the lookup was answered, but has failed because a server in the sandbox has taken this port.
+    #[prost(uint32, optional, tag = "2")]
+    pub taken_port: ::core::option::Option<u32>,
+}
+/// The verdict on a pending lookup or connection.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct AnswerRequest {
+    /// The ID from `ListenResponse.connection`.
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    /// True to give a lookup an address. False to refuse a lookup or a connection.
+    #[prost(bool, tag = "2")]
+    pub resolved: bool,
+    /// The ports to listen on at that address. Used only by a daemon that is not `redirected`.
+    #[prost(uint32, repeated, tag = "3")]
+    pub ports: ::prost::alloc::vec::Vec<u32>,
+}
+/// Confirms that the verdict was passed on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct AnswerResponse {}
+/// One message from the controller. The first names the target, and the rest are `data`.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct CarryRequest {
     /// The target, or data for it.
-    #[prost(oneof = "carry_request::Step", tags = "1, 2, 3")]
+    #[prost(oneof = "carry_request::Step", tags = "1, 2, 3, 4")]
     pub step: ::core::option::Option<carry_request::Step>,
 }
 /// Nested message and enum types in `CarryRequest`.
@@ -6501,6 +6549,9 @@ pub mod carry_request {
         /// The next bytes to send to the target.
         #[prost(bytes, tag = "3")]
         Data(::prost::bytes::Bytes),
+        /// A port to connect to for another sandbox. A server that listens only on localhost is not reached.
+        #[prost(uint32, tag = "4")]
+        PeerPort(u32),
     }
 }
 /// Data from the target.
@@ -6509,6 +6560,16 @@ pub struct CarryResponse {
     /// The next bytes received from the target.
     #[prost(bytes = "bytes", tag = "1")]
     pub data: ::prost::bytes::Bytes,
+}
+/// A request to list the ports that other sandboxes can reach.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ListPortsRequest {}
+/// The result of `ListPorts`.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ListPortsResponse {
+    /// The ports, in ascending order.
+    #[prost(uint32, repeated, tag = "1")]
+    pub ports: ::prost::alloc::vec::Vec<u32>,
 }
 /// Generated client implementations.
 pub mod tunnel_service_client {
@@ -6522,8 +6583,8 @@ pub mod tunnel_service_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// Tunnels TCP connections between the sandbox's loopback interface and the controller. The controller opens every
-    /// stream, and the daemon does not inspect the data.
+    /// Tunnels TCP connections between the sandbox and the controller, and passes on its DNS lookups. The controller opens
+    /// every stream, and the daemon does not inspect the data.
     #[derive(Debug, Clone)]
     pub struct TunnelServiceClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -6594,8 +6655,8 @@ pub mod tunnel_service_client {
             self
         }
         /// Listens on loopback ports, and puts their addresses in the environment of later commands. The first message
-        /// confirms that the daemon is listening. Each later message announces a pending connection. Repeated calls use the
-        /// same ports.
+        /// confirms that the daemon is listening. Each later message announces a pending connection or lookup. A repeated call
+        /// uses the same ports, and ends the earlier stream.
         pub async fn listen(
             &mut self,
             request: impl tonic::IntoRequest<super::ListenRequest>,
@@ -6619,6 +6680,28 @@ pub mod tunnel_service_client {
             req.extensions_mut()
                 .insert(GrpcMethod::new("sandboxd.v1.TunnelService", "Listen"));
             self.inner.server_streaming(req, path, codec).await
+        }
+        /// Answers a pending lookup, or refuses a pending connection.
+        pub async fn answer(
+            &mut self,
+            request: impl tonic::IntoRequest<super::AnswerRequest>,
+        ) -> std::result::Result<tonic::Response<super::AnswerResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.TunnelService/Answer",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.TunnelService", "Answer"));
+            self.inner.unary(req, path, codec).await
         }
         /// Relays one connection. Send a target first, then data flows in both directions. A message with empty data closes
         /// its direction.
@@ -6646,6 +6729,31 @@ pub mod tunnel_service_client {
                 .insert(GrpcMethod::new("sandboxd.v1.TunnelService", "Carry"));
             self.inner.streaming(req, path, codec).await
         }
+        /// Lists the ports that `CarryRequest.peer_port` can reach.
+        pub async fn list_ports(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ListPortsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListPortsResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.TunnelService/ListPorts",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.TunnelService", "ListPorts"));
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -6669,12 +6777,17 @@ pub mod tunnel_service_server {
             + std::marker::Send
             + 'static;
         /// Listens on loopback ports, and puts their addresses in the environment of later commands. The first message
-        /// confirms that the daemon is listening. Each later message announces a pending connection. Repeated calls use the
-        /// same ports.
+        /// confirms that the daemon is listening. Each later message announces a pending connection or lookup. A repeated call
+        /// uses the same ports, and ends the earlier stream.
         async fn listen(
             &self,
             request: tonic::Request<super::ListenRequest>,
         ) -> std::result::Result<tonic::Response<Self::ListenStream>, tonic::Status>;
+        /// Answers a pending lookup, or refuses a pending connection.
+        async fn answer(
+            &self,
+            request: tonic::Request<super::AnswerRequest>,
+        ) -> std::result::Result<tonic::Response<super::AnswerResponse>, tonic::Status>;
         /// Server streaming response type for the Carry method.
         type CarryStream: tonic::codegen::tokio_stream::Stream<
                 Item = std::result::Result<super::CarryResponse, tonic::Status>,
@@ -6687,9 +6800,17 @@ pub mod tunnel_service_server {
             &self,
             request: tonic::Request<tonic::Streaming<super::CarryRequest>>,
         ) -> std::result::Result<tonic::Response<Self::CarryStream>, tonic::Status>;
+        /// Lists the ports that `CarryRequest.peer_port` can reach.
+        async fn list_ports(
+            &self,
+            request: tonic::Request<super::ListPortsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListPortsResponse>,
+            tonic::Status,
+        >;
     }
-    /// Tunnels TCP connections between the sandbox's loopback interface and the controller. The controller opens every
-    /// stream, and the daemon does not inspect the data.
+    /// Tunnels TCP connections between the sandbox and the controller, and passes on its DNS lookups. The controller opens
+    /// every stream, and the daemon does not inspect the data.
     #[derive(Debug)]
     pub struct TunnelServiceServer<T> {
         inner: Arc<T>,
@@ -6812,6 +6933,51 @@ pub mod tunnel_service_server {
                     };
                     Box::pin(fut)
                 }
+                "/sandboxd.v1.TunnelService/Answer" => {
+                    #[allow(non_camel_case_types)]
+                    struct AnswerSvc<T: TunnelService>(pub Arc<T>);
+                    impl<
+                        T: TunnelService,
+                    > tonic::server::UnaryService<super::AnswerRequest>
+                    for AnswerSvc<T> {
+                        type Response = super::AnswerResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::AnswerRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as TunnelService>::answer(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = AnswerSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
                 "/sandboxd.v1.TunnelService/Carry" => {
                     #[allow(non_camel_case_types)]
                     struct CarrySvc<T: TunnelService>(pub Arc<T>);
@@ -6856,6 +7022,51 @@ pub mod tunnel_service_server {
                                 max_encoding_message_size,
                             );
                         let res = grpc.streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxd.v1.TunnelService/ListPorts" => {
+                    #[allow(non_camel_case_types)]
+                    struct ListPortsSvc<T: TunnelService>(pub Arc<T>);
+                    impl<
+                        T: TunnelService,
+                    > tonic::server::UnaryService<super::ListPortsRequest>
+                    for ListPortsSvc<T> {
+                        type Response = super::ListPortsResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ListPortsRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as TunnelService>::list_ports(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ListPortsSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
                         Ok(res)
                     };
                     Box::pin(fut)

@@ -34,7 +34,7 @@ use sandboxd_proto::{
 
 use self::{mounts::Sources, users::IdMaps};
 pub(crate) use self::{namespaces::close_inherited, protect::protect};
-use crate::{renames, seccomp};
+use crate::{network::redirect, renames, seccomp};
 
 pub(crate) fn start() -> Result<()> {
     let mut plan = Vec::new();
@@ -106,6 +106,8 @@ fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
     mounts::build(jail, sources)?;
     unistd::sethostname(&jail.hostname).step("set the host name")?;
     namespaces::bring_up_loopback().step("bring up the loopback interface")?;
+    // A kernel may lack nftables. The daemon then listens on each allowed port instead.
+    let redirect = redirect::Sockets::install().ok();
     unistd::setsid().step("leave the terminal")?;
     let (_, hard_limit) = resource::getrlimit(Resource::RLIMIT_NPROC).step("limit processes")?;
     let processes = jail.max_processes.min(hard_limit);
@@ -115,7 +117,7 @@ fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
     if jail.forbid_setuid_files {
         seccomp::forbid_setuid_files()?;
     }
-    run_daemon(jail)
+    run_daemon(jail, redirect)
 }
 
 fn drop_privileges(jail: &Jail) -> Result<()> {
@@ -139,7 +141,7 @@ fn image_users(jail: &Jail) -> Option<&UserMapping> {
     jail.image.as_ref()?.users.as_ref()
 }
 
-fn run_daemon(jail: &Jail) -> Result<Infallible> {
+fn run_daemon(jail: &Jail, redirect: Option<redirect::Sockets>) -> Result<Infallible> {
     let (program, arguments) = jail
         .argv
         .split_first()
@@ -164,6 +166,11 @@ fn run_daemon(jail: &Jail) -> Result<Infallible> {
         .stdin(null()?)
         .stdout(null()?)
         .stderr(null()?);
+    let redirect = redirect.map(redirect::Sockets::into_descriptors);
+    if let Some(descriptors) = &redirect {
+        let numbers = redirect::keep_across_exec(descriptors).step("pass on the redirect")?;
+        command.args(["--redirect", &numbers]);
+    }
     let error = command.exec();
     unistd::dup2_stderr(original_stderr).step("restore stderr")?;
     Err(error).step("run the daemon")

@@ -17,6 +17,7 @@ use rustix::{
     net::{AddressFamily, SocketType},
     thread::CapabilitySet,
 };
+use sandboxd_proto::network::SYN_RETRIES;
 
 /// Like `fork`, into new namespaces. The child gets `None`.
 pub(super) fn fork(flags: CloneFlags) -> nix::Result<Option<Pid>> {
@@ -108,6 +109,7 @@ pub(super) fn bring_up_loopback() -> io::Result<()> {
     Errno::result(outcome)?;
     // As in a container, servers may take port 80. A host that locks the setting leaves them the higher ports.
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    let _ = fs::write("/proc/sys/net/ipv4/tcp_syn_retries", SYN_RETRIES);
     Ok(())
 }
 

@@ -3,13 +3,14 @@
 //! The ref names a tree, so it shows in no log, and keeps that tree from being collected. Where `.git` cannot be
 //! written, the ref and its objects go to a side store in the user's home.
 //!
-//! A repository takes its refs along when it is copied. So a second ref names the host name of the sandbox that set the
+//! A repository takes its refs along when it is copied. So a second ref names the ID of the sandbox that set the
 //! mark, which tells a sandbox's own marks from those of another.
 
 use std::{
     fs,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use git2::{ObjectType, Oid, Repository};
@@ -25,7 +26,7 @@ const MARKED_BY: &str = "refs/sandboxd/marked-by";
 pub(super) fn set(repository: &Repository, tree: Oid) -> Result<(), git2::Error> {
     repository.reference(
         MARKED_BY,
-        repository.blob(host_name().as_bytes())?,
+        repository.blob(sandbox_id().as_bytes())?,
         true,
         "arrival",
     )?;
@@ -44,13 +45,18 @@ pub(super) fn is_foreign(
     };
     let has_marked =
         |name: &String| Oid::hash_object(ObjectType::Blob, name.as_bytes()) == Ok(marked_by);
-    !has_marked(&host_name())
+    !has_marked(&sandbox_id())
         && !ancestors.iter().any(has_marked)
         && !side_store(repository, context).exists()
 }
 
-/// A sandbox's host name is its ID.
-fn host_name() -> String {
+/// Set at startup if the sandbox's host name is not its ID.
+pub(crate) static SANDBOX_ID: OnceLock<String> = OnceLock::new();
+
+fn sandbox_id() -> String {
+    if let Some(id) = SANDBOX_ID.get() {
+        return id.clone();
+    }
     nix::unistd::gethostname()
         .unwrap_or_default()
         .to_string_lossy()

@@ -27,6 +27,7 @@ use sandboxd_proto::{
 use tokio::sync::mpsc;
 use tonic::{Request, Response, Status, Streaming};
 
+pub(crate) use self::mark::SANDBOX_ID;
 pub(crate) use self::{arrival::Upload, lfs::filter};
 use crate::{
     blocking::{self, Stream},

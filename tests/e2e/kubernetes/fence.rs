@@ -12,6 +12,7 @@ use sandboxd_tests::{Rig, cluster, eventually, loopback};
 use serde_json::json;
 
 use super::{configure, create, rig};
+use crate::network::{NO_PROXY, groups};
 
 fn in_namespace(name: &str) -> Rig {
     cluster::namespace(name, "restricted");
@@ -156,6 +157,10 @@ fn a_fenced_pod_reaches_its_allowed_hosts_through_the_controller_and_no_other_po
             sandbox.sh(&format!("curl -fs http://files.example.com:{port}/")),
             "hello\n"
         );
+        let plain = format!("{NO_PROXY}; curl -fs http://files.example.com:{port}/");
+        assert_eq!(sandbox.sh(&plain), "hello\n");
+        let lookup = sandbox.exec(&[], &["getent", "hosts", "other.example.com"]);
+        lookup.refused(2, &["other.example.com is not an allowed host"]);
         let probes = [
             "get",
             "pods",
@@ -219,4 +224,25 @@ fn a_warm_pod_and_a_pod_that_replaces_another_are_tested_too() {
     });
     rig.run(&["exec", "claimed", "true"])
         .refused(125, &["does not enforce network policies"]);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_fenced_pod_and_a_local_sandbox_reach_each_other_in_a_group() {
+    let rig = in_namespace("grouped");
+    let profiles = "sandbox.kubernetes.namespace = 'grouped'\n[profile.local]";
+    configure(&rig, "debian", profiles);
+    enforcing("grouped", &["--source", "--destination"], || {
+        let group = ["create", "--group", "task", "--name"];
+        rig.run(&[&group[..], &["pod"]].concat()).ok();
+        rig.run(&[&group[..], &["db", "--profile", "local"]].concat())
+            .ok();
+
+        groups::bash(&rig, "db", groups::SERVE).ok();
+        groups::check_reaches(&rig, "pod", "db");
+        // The pod's listener for a port of its peer keeps its own servers from that port, so they start in another.
+        rig.run(&[&group[..], &["web"]].concat()).ok();
+        groups::bash(&rig, "web", groups::SERVE).ok();
+        groups::check_reaches(&rig, "db", "web");
+    });
 }

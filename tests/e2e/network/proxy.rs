@@ -16,25 +16,14 @@ use sandboxd_tests::{
 };
 use serde_json::json;
 
-use super::{get, recorded, sandbox};
+use super::{get, hello, recorded, sandbox};
 
 with_a_shell!(
-    only_listed_hosts_are_reached_and_only_through_the_proxy,
+    only_listed_hosts_are_reached_through_the_proxy,
     the_way_out_comes_back_after_a_crash
 );
 
-fn hello() -> u16 {
-    loopback::http(|request| {
-        Response::new(
-            200,
-            "text/plain",
-            format!("hello {}\n", request.header("host")),
-        )
-    })
-    .port()
-}
-
-fn only_listed_hosts_are_reached_and_only_through_the_proxy(target: Target) {
+fn only_listed_hosts_are_reached_through_the_proxy(target: Target) {
     let port = hello();
     let blocked = Untouched::default();
     let closed = blocked.port();
@@ -74,7 +63,7 @@ fn only_listed_hosts_are_reached_and_only_through_the_proxy(target: Target) {
         );
     }
     assert_eq!(
-        sandbox.sh("tail -n +2 /proc/net/route").is_empty(),
+        sandbox.sh("sed '1d; /^lo\t/d' /proc/net/route").is_empty(),
         target != Target::Kubernetes
     );
     blocked.check();

@@ -35,7 +35,7 @@ pub use self::{
     images::ImageStoreSettings,
     kubernetes::KubernetesSettings,
     lsp::LspSettings,
-    network::{HeaderSetting, HostPattern, NetworkSettings, Route},
+    network::{HeaderSetting, HostPattern, NetworkSettings, Route, WEB_PORTS},
     options::{
         Activity, Directories, Endpoint, MemorySettings, Peer, Selection, SelectionMode,
         ToolExposure,

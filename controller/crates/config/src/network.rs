@@ -1,11 +1,21 @@
 //! A profile's `network` option. A sandbox stores it as it is, so it holds only the names of secrets.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, num::NonZeroU16, path::PathBuf, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::IpAddr,
+    num::NonZeroU16,
+    path::PathBuf,
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 use url::Host;
 
 use super::{SecretName, ServiceUrl};
+
+/// The ports that a host pattern without a port allows.
+pub const WEB_PORTS: [u16; 2] = [80, 443];
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -14,6 +24,8 @@ pub struct NetworkSettings {
     pub cluster: bool,
     pub allow: Vec<HostPattern>,
     pub allow_private: Vec<HostPattern>,
+    /// A connection to a host that is not allowed waits for approval, instead of being refused.
+    pub ask: bool,
     pub routes: BTreeMap<String, Route>,
     /// Fixed addresses for names, used in place of DNS.
     pub hosts: BTreeMap<String, IpAddr>,
@@ -22,6 +34,38 @@ pub struct NetworkSettings {
     pub upstream_proxy_auth: Option<SecretName>,
     pub no_proxy: Vec<HostPattern>,
     pub ca_file: Option<PathBuf>,
+}
+
+impl NetworkSettings {
+    pub fn listed_hosts(&self) -> impl Iterator<Item = &HostPattern> {
+        self.allow.iter().chain(&self.allow_private)
+    }
+
+    pub fn remove_hosts(&mut self, hosts: &[HostPattern]) {
+        self.allow.retain(|host| !hosts.contains(host));
+        self.allow_private.retain(|host| !hosts.contains(host));
+    }
+
+    /// The first pattern that allows a connection.
+    pub fn pattern_for(&self, host: &str, port: u16) -> Option<&HostPattern> {
+        self.listed_hosts()
+            .find(|pattern| pattern.admits(host, port))
+    }
+
+    /// The ports on which `host` is allowed.
+    pub fn ports_of(&self, host: &str) -> BTreeSet<u16> {
+        let listed = self.listed_hosts().filter_map(|pattern| pattern.port);
+        listed
+            .chain(WEB_PORTS)
+            .filter(|port| self.pattern_for(host, *port).is_some())
+            .collect()
+    }
+
+    /// Whether a pattern without a wildcard allows `host`, on any port.
+    pub fn lists_by_name(&self, host: &str) -> bool {
+        self.listed_hosts()
+            .any(|pattern| !pattern.subdomains && pattern.host == host)
+    }
 }
 
 /// `network = "cluster"` is short for `network.cluster = true`.
@@ -106,7 +150,7 @@ impl HostPattern {
 
     /// For allow lists: a pattern without a port matches only ports 80 and 443.
     pub fn admits(&self, host: &str, port: u16) -> bool {
-        self.matches(host, port) && (self.port.is_some() || [80, 443].contains(&port))
+        self.matches(host, port) && (self.port.is_some() || WEB_PORTS.contains(&port))
     }
 
     /// For rules: a pattern without a port matches every port.

@@ -28,6 +28,8 @@ declare_options!(fields {
     profile permissions: Permissions,
     /// The teams that may use the profile. `None` means all.
     profile teams: Option<Vec<String>>,
+    /// An orchestrator may put the profile's sandboxes in a group.
+    profile groups: bool,
 
     /// The declared tools to enable. Loading expands each `*`.
     profile tools: Vec<String>,

@@ -1,9 +1,11 @@
-//! The calls that wait for approval, or for the user's answers.
+//! The calls and connections that wait for approval, or for the user's answers.
 
 use std::{sync::Mutex, time::Duration};
 
+use sandboxctl_config::HostPattern;
 use sandboxctl_host::{lock, principal::Principal};
 use sandboxctl_policy::Answer;
+use sandboxctl_sandbox::{ConnectionApprover, backend::async_trait};
 use sandboxd_proto::{
     Reason, Result,
     controller::{Approval, Question, Reply},
@@ -28,8 +30,16 @@ pub(crate) struct Approvals {
 #[derive(Clone)]
 pub(crate) struct PendingApproval {
     pub approval: Approval,
-    /// The narrowest rules that would allow the call, or why there are none.
-    pub allow_rules: Result<Vec<String>, String>,
+    pub always: Always,
+}
+
+/// What approving with `always` adds to the sandbox.
+#[derive(Clone)]
+pub(crate) enum Always {
+    /// The narrowest rules that would allow a call, or why there are none.
+    Rules(Result<Vec<String>, String>),
+    /// The host of a connection.
+    Host(HostPattern),
 }
 
 struct WaitingCall {
@@ -74,16 +84,13 @@ impl Approvals {
         team: &str,
         approval: Approval,
         argument_bytes: usize,
-        allow_rules: Result<Vec<String>, String>,
+        always: Always,
     ) -> Ticket<'_> {
         let (sender, receiver) = oneshot::channel();
         let call_id = approval.call_id.clone();
         lock(&self.waiting).push(WaitingCall {
             team: team.into(),
-            pending: PendingApproval {
-                approval,
-                allow_rules,
-            },
+            pending: PendingApproval { approval, always },
             argument_bytes,
             sender,
         });
@@ -108,6 +115,12 @@ impl Approvals {
             }
         }
         approvals
+    }
+
+    /// How many tool calls wait, which leaves out connections.
+    pub(crate) fn count_calls(&self) -> usize {
+        let is_call = |call: &&WaitingCall| matches!(call.pending.always, Always::Rules(_));
+        lock(&self.waiting).iter().filter(is_call).count()
     }
 
     /// Changes whenever a call starts to wait.
@@ -146,6 +159,20 @@ impl Approvals {
         let call = waiting.remove(index);
         let _ = call.sender.send((answer, principal.actor()));
         Ok(())
+    }
+}
+
+#[async_trait]
+impl ConnectionApprover for Approvals {
+    async fn approve(
+        &self,
+        team: &str,
+        approval: Approval,
+        host: HostPattern,
+    ) -> Result<(Answer, String)> {
+        self.check_capacity(&approval, 0)?;
+        let ticket = self.ask(team, approval, 0, Always::Host(host));
+        Ok(ticket.answer(TIMEOUT).await)
     }
 }
 
@@ -249,7 +276,7 @@ mod tests {
             call_id: "abc".into(),
             ..Approval::default()
         };
-        let ticket = approvals.ask("a", approval, 0, Ok(Vec::new()));
+        let ticket = approvals.ask("a", approval, 0, Always::Rules(Ok(Vec::new())));
         assert_eq!(approve("").unwrap_err().reason, Reason::NotFound);
 
         let (answer, _) = ticket.answer(Duration::from_millis(1)).await;

@@ -18,7 +18,7 @@ use crate::{
     build::DockerImageBuilder,
     connect, container, disk,
     engine::{self, Engine, EngineCache},
-    leftovers, protect, resolve,
+    leftovers, protect, redirect, resolve,
     settings::ContainerSettings,
     snapshot,
 };
@@ -161,6 +161,10 @@ impl Backend for DockerBackend {
 
     async fn protect_mount(&self, sandbox: &SandboxContext, plan: ProtectPlan) -> Result<()> {
         protect::protect_mount(sandbox, self, plan).await
+    }
+
+    async fn redirect(&self, sandbox: &SandboxContext) -> Result<bool> {
+        redirect::install(sandbox, self).await
     }
 
     async fn stop_for_remount(&self, sandbox: &SandboxContext) -> Result<()> {

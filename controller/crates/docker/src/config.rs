@@ -13,7 +13,10 @@ use sandboxctl_sandbox::{
     MachineSpec,
     backend::{LINUX_CAPABILITIES, SandboxContext},
 };
-use sandboxd_proto::Result;
+use sandboxd_proto::{
+    Result,
+    network::{RESOLVER, SYN_RETRIES},
+};
 
 use crate::{
     backend::DockerBackend, container::Transport, engine::Engine, limits::EnforcedLimits,
@@ -32,12 +35,12 @@ pub(crate) fn create_body(
     } else {
         &settings.image
     };
-    let mut entrypoint = daemon_command(&sandbox.spec, settings, engine);
+    let mut entrypoint = daemon_command(sandbox, settings, engine);
     let arguments = entrypoint.split_off(1);
     let labels = HashMap::from([("sandboxctl.sandbox".to_owned(), sandbox.id.clone())]);
     Ok(ContainerCreateBody {
         image: Some(image.clone()),
-        hostname: Some(sandbox.id.clone()),
+        hostname: Some(sandbox.hostname().into()),
         entrypoint: Some(entrypoint),
         cmd: Some(arguments),
         // The daemon prepares the directories as root, and then acts as the image's user.
@@ -74,11 +77,12 @@ fn variables(spec: &MachineSpec, settings: &ContainerSettings) -> Vec<String> {
 }
 
 fn daemon_command(
-    spec: &MachineSpec,
+    sandbox: &SandboxContext,
     settings: &ContainerSettings,
     engine: &Engine,
 ) -> Vec<String> {
-    let mut command = spec.image_daemon_command(settings.home.as_deref());
+    let spec = &sandbox.spec;
+    let mut command = spec.image_daemon_command(&sandbox.id, settings.home.as_deref());
     if let Some(alias) = &spec.workspace_alias {
         command.extend(["--alias".to_owned(), alias.display().to_string()]);
     }
@@ -101,16 +105,28 @@ fn host_config(
     let memory = spec.memory.map(|bytes| bytes as i64);
     let enforces_swap = EnforcedLimits::of(engine).swap;
     let log_options = HashMap::from([("max-size".to_owned(), "1m".to_owned())]);
+    let mut sysctls = HashMap::new();
     // Docker lets every user listen on ports below 1024, and Podman must be asked to.
-    let low_ports = HashMap::from([(
-        "net.ipv4.ip_unprivileged_port_start".to_owned(),
-        "0".to_owned(),
-    )]);
+    if engine.is_podman {
+        sysctls.insert(
+            "net.ipv4.ip_unprivileged_port_start".to_owned(),
+            "0".to_owned(),
+        );
+    }
+    if transport == Transport::SharedSocket {
+        sysctls.insert(
+            "net.ipv4.tcp_syn_retries".to_owned(),
+            SYN_RETRIES.to_owned(),
+        );
+    }
+    // With a shared socket, our own resolv.conf is mounted. Podman refuses this setting for a container with no network.
+    let sets_resolver = transport == Transport::Relay && !engine.is_podman;
     Ok(HostConfig {
         mounts: Some(mounts),
         binds: Some(binds),
         network_mode: Some("none".into()),
-        sysctls: engine.is_podman.then_some(low_ports),
+        sysctls: Some(sysctls),
+        dns: sets_resolver.then(|| vec![RESOLVER.to_string()]),
         cap_drop: Some(vec!["ALL".into()]),
         cap_add: Some(LINUX_CAPABILITIES.map(str::to_owned).into()),
         security_opt: Some(vec!["no-new-privileges".into()]),

@@ -10,7 +10,7 @@ use bollard::{
     },
 };
 use futures_util::StreamExt;
-use sandboxctl_sandbox::backend::{self, MachineStatus, SandboxContext, state_write_error};
+use sandboxctl_sandbox::backend::{MachineStatus, SandboxContext, state_write_error};
 use sandboxd_proto::{Reason, Result};
 use tokio::time;
 
@@ -19,7 +19,7 @@ use crate::{
     backend::DockerBackend,
     config,
     engine::{Engine, http_status},
-    mounts, protect, snapshot,
+    helper, mounts, protect, snapshot,
 };
 
 const CREATE: &str = "create the container";
@@ -103,8 +103,7 @@ async fn create_first(
 ) -> Result<Transport> {
     if engine.shares_sockets(backend.settings.runtime.as_deref()) {
         let hosts = hosts_file(sandbox);
-        config::write_readable(&hosts, backend::hosts_file(&sandbox.id))
-            .map_err(state_write_error)?;
+        config::write_readable(&hosts, sandbox.hosts_file()).map_err(state_write_error)?;
         sandbox
             .host
             .binary
@@ -310,9 +309,7 @@ pub(crate) async fn stop_for_remount(
 /// Deletes the container with its volumes.
 pub(crate) async fn remove(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()> {
     let engine = backend.engine().await?;
-    if sandbox.spec.mount.is_some() {
-        protect::remove_helper(&engine, sandbox).await;
-    }
+    helper::remove_all(&engine, sandbox).await;
     force_remove(&engine, &backend.container_name(sandbox)).await?;
     for volume in mounts::named_volumes(sandbox, backend, &engine) {
         let removed = engine

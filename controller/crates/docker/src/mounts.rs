@@ -6,12 +6,13 @@ use std::{
 };
 
 use bollard::models::{Mount, MountType, MountVolumeOptions};
-use sandboxctl_sandbox::backend::{RUN, SandboxContext};
+use sandboxctl_sandbox::backend::{RUN, SandboxContext, resolver_file, state_write_error};
 use sandboxd_proto::{Reason, Result};
 
 use crate::{
     account,
     backend::DockerBackend,
+    config::write_readable,
     container::{Transport, hosts_file},
     engine::Engine,
 };
@@ -38,6 +39,9 @@ impl Mounts {
             Transport::SharedSocket => {
                 mounts.push(bind_read_only(&sandbox.run_dir(), RUN));
                 mounts.push(bind_read_only(&hosts_file(sandbox), "/etc/hosts"));
+                let resolver = sandbox.run_dir().join("resolv.conf");
+                write_readable(&resolver, resolver_file()).map_err(state_write_error)?;
+                mounts.push(bind_read_only(&resolver, "/etc/resolv.conf"));
                 mounts.extend(account::mounts(sandbox));
             }
             Transport::Relay => {

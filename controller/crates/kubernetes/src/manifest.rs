@@ -7,6 +7,7 @@ use sandboxctl_sandbox::{
     MachineSpec,
     backend::{HOME, LINUX_CAPABILITIES, Owner, RUN, SandboxContext},
 };
+use sandboxd_proto::network::RESOLVER;
 use serde_json::{Value, json};
 
 use crate::{
@@ -149,18 +150,23 @@ pub(crate) fn pod(sandbox: &SandboxContext, settings: &PodSettings, controller_i
     }
     let directories = persistent_directories(sandbox);
     let storage = Storage::new(sandbox, settings, &directories);
-    let mut main = main_container(&sandbox.spec, settings);
+    let mut main = main_container(sandbox, settings);
     main["volumeMounts"] = storage.mounts.into();
     let required = json!({
         "metadata": {"name": pod_name(sandbox)},
         "spec": {
-            "hostname": sandbox.id,
+            // Kubernetes takes no underscore here. The group knows the sandbox by its own spelling.
+            "hostname": sandbox.hostname().replace('_', "-"),
             "restartPolicy": "OnFailure",
             "volumes": storage.volumes,
             "containers": [main],
         },
     });
     merge(&mut pod, required);
+    if !settings.has_network {
+        pod["spec"]["dnsPolicy"] = "None".into();
+        pod["spec"]["dnsConfig"] = json!({"nameservers": [RESOLVER]});
+    }
 
     // Our init containers run before the template's, with the resources of the main container.
     let mut init_containers = vec![
@@ -264,8 +270,9 @@ impl Storage {
     }
 }
 
-fn main_container(spec: &MachineSpec, settings: &PodSettings) -> Value {
-    let mut command = spec.daemon_command();
+fn main_container(sandbox: &SandboxContext, settings: &PodSettings) -> Value {
+    let spec = &sandbox.spec;
+    let mut command = spec.daemon_command(&sandbox.id);
     command[0] = DAEMON_PATH.into();
     if settings.run_as.uid == 0
         && let Some(user) = &spec.user

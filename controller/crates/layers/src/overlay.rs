@@ -86,7 +86,7 @@ impl Layers {
         for directory in IMAGE_MOUNT_POINTS.into_iter().chain(["/etc"]) {
             create_directory(&files.join(&directory[1..]), Some(owner))?;
         }
-        for name in ["etc/hostname", "etc/hosts"] {
+        for name in ["etc/hostname", "etc/hosts", "etc/resolv.conf"] {
             let file = File::options()
                 .create(true)
                 .append(true)

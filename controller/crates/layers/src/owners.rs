@@ -95,7 +95,10 @@ impl Layers {
                 || -> io::Result<HostIds> { Ok(serde_json::from_slice(&fs::read(&record)?)?) };
             let ids = read()
                 .map_err(|error| Failure::io(format_args!("read {}", record.display()), error))?;
-            return self.map(ids).await;
+            let owners = self.map(ids).await?;
+            // A base from an earlier release may lack a mount point.
+            self.write_base(owners.host_root).map_err(write_error)?;
+            return Ok(owners);
         }
         let mut ids = available_ids()?;
         let owners = match self.map(ids).await {

@@ -64,6 +64,14 @@ impl Sandbox {
             profile: spec.profile.clone(),
             mode: permissions.mode.to_string(),
             allow_hosts: spec.network.allow.iter().map(ToString::to_string).collect(),
+            allow_private: spec
+                .network
+                .allow_private
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
+            group: spec.group.clone(),
+            hostname: machine.hostname.clone(),
             allow: permissions.allow,
             ask: permissions.ask,
             deny: permissions.deny,

@@ -1,6 +1,10 @@
 //! What all the sandboxes of one controller share.
 
-use std::{fs, io, path::PathBuf, sync::Arc};
+use std::{
+    fs, io,
+    path::PathBuf,
+    sync::{Arc, OnceLock, Weak},
+};
 
 use sandboxctl_host::{home::Home, secrets::Vault, store::Store};
 use sandboxctl_images::{ImageHost, Images};
@@ -8,7 +12,8 @@ use sandboxctl_layers::Layers;
 use sandboxd_proto::{Failure, Result};
 
 use crate::{
-    Backends, ToolValidator, binary::Binary, disk::LowDiskRequests, lifecycle::ImageMarks,
+    Backends, ConnectionApprover, Sandboxes, ToolValidator, binary::Binary, disk::LowDiskRequests,
+    lifecycle::ImageMarks,
 };
 
 /// The controller's side of every sandbox. A backend sees only the public part.
@@ -22,6 +27,9 @@ pub struct Host {
     pub images: Arc<Images>,
     pub(crate) backends: Backends,
     pub(crate) tool_validator: Arc<dyn ToolValidator>,
+    pub(crate) connection_approver: Arc<dyn ConnectionApprover>,
+    /// Where a gateway finds the other members of its group.
+    pub(crate) sandboxes: OnceLock<Weak<Sandboxes>>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) store: Arc<Store>,
     /// A directory that is emptied each time the controller starts.
@@ -37,6 +45,7 @@ impl Host {
         vault: Arc<Vault>,
         backends: Backends,
         tool_validator: Arc<dyn ToolValidator>,
+        connection_approver: Arc<dyn ConnectionApprover>,
     ) -> Result<Self> {
         let binary = Binary::install(backends.daemon(), &home.state)?;
         let scratch = home.scratch();
@@ -56,6 +65,8 @@ impl Host {
             binary,
             backends,
             tool_validator,
+            connection_approver,
+            sandboxes: OnceLock::new(),
             vault,
             store,
             scratch,

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use sandboxd_proto::network::RESOLVER;
+
 /// The directory that holds the daemon and its socket.
 pub const RUN: &str = "/.sandboxd";
 pub const DAEMON: &str = "/.sandboxd/sandboxd";
@@ -28,9 +30,9 @@ pub const SYSTEM_DIRS: [&str; 7] = [
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
 ];
 
-/// The content of a sandbox's `/etc/hosts`.
-pub fn hosts_file(hostname: &str) -> String {
-    format!("127.0.0.1 localhost {hostname}\n::1 localhost\n")
+/// The content of a sandbox's `/etc/resolv.conf`.
+pub fn resolver_file() -> String {
+    format!("nameserver {RESOLVER}\n")
 }
 
 pub fn is_system(path: &Path) -> bool {

@@ -8,6 +8,7 @@
 //! This crate knows no particular backend and no particular tool. The program supplies the former as [`Backends`], and the
 //! checks of the latter as a [`ToolValidator`].
 
+mod allowed_hosts;
 pub mod backend;
 mod binary;
 pub mod bundled_images;
@@ -18,6 +19,7 @@ mod desktop;
 mod disk;
 mod fixed_settings;
 mod gateway;
+mod group;
 mod host;
 mod host_paths;
 mod labels;
@@ -42,17 +44,18 @@ mod usage;
 mod validate;
 
 pub use self::{
+    allowed_hosts::{HostChanges, parse_hosts},
     backend::Backends,
     binary::EmbeddedDaemon,
     daemon::Daemon,
     disk::release_reserve_if_full,
-    gateway::{Endpoint, Refusal},
+    gateway::{ConnectionApprover, Endpoint, Refusal},
     lifecycle::{CreateOptions, CreateOutcome, InUse},
     mounted::HostFile,
     program::{
         CommandEvent, CommandEvents, ProgramOutput, RunningProgram, describe_exit, helper_program,
     },
-    request::{parse_hosts, unresolved_spec},
+    request::unresolved_spec,
     sandbox::Sandbox,
     sandboxes::Sandboxes,
     spec::{MachineSpec, Spec, ToolSettings},

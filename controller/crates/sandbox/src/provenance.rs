@@ -28,6 +28,9 @@ pub struct Provenance {
 pub(crate) struct Overrides {
     pub mode: Option<String>,
     pub allow_hosts: Vec<String>,
+    pub allow_private: Vec<String>,
+    /// The hosts that `update` has removed, which stay so even if the profile lists them.
+    pub removed_hosts: Vec<HostPattern>,
     pub allow_rules: Vec<String>,
     pub image: Option<String>,
     languages: Vec<String>,
@@ -50,6 +53,7 @@ impl Overrides {
         let CreateRequest {
             mode,
             allow_hosts,
+            allow_private,
             image,
             languages,
             backend,
@@ -66,6 +70,8 @@ impl Overrides {
             profile: _,
             name: _,
             labels: _,
+            group: _,
+            hostname: _,
             memory_scope: _,
             if_absent: _,
             reload: _,
@@ -85,6 +91,8 @@ impl Overrides {
         Self {
             mode,
             allow_hosts,
+            allow_private,
+            removed_hosts: Vec::new(),
             allow_rules: Vec::new(),
             image,
             languages,
@@ -158,11 +166,13 @@ impl Overrides {
         Ok(!replaced.is_empty())
     }
 
-    /// The request that lays these options over `profile`. No request can carry `allow_rules`.
+    /// The request that lays these options over `profile`. No request can carry `removed_hosts` or `allow_rules`.
     pub(crate) fn to_request(&self, profile: &str) -> CreateRequest {
         let Self {
             mode,
             allow_hosts,
+            allow_private,
+            removed_hosts: _,
             allow_rules: _,
             image,
             languages,
@@ -182,6 +192,7 @@ impl Overrides {
             profile: Some(profile.into()),
             mode,
             allow_hosts,
+            allow_private,
             image,
             languages,
             backend,
@@ -215,6 +226,27 @@ impl Spec {
             push_if_absent(&mut self.network.allow, host.clone());
             push_if_absent(&mut self.provenance.overrides.allow_hosts, host.to_string());
         }
+    }
+
+    pub(crate) fn add_private_hosts(&mut self, hosts: &[HostPattern]) {
+        for host in hosts {
+            push_if_absent(&mut self.network.allow_private, host.clone());
+            push_if_absent(
+                &mut self.provenance.overrides.allow_private,
+                host.to_string(),
+            );
+        }
+    }
+
+    pub(crate) fn remove_hosts(&mut self, hosts: &[HostPattern]) {
+        let is_kept = |text: &String| !text.parse().is_ok_and(|host| hosts.contains(&host));
+        let overrides = &mut self.provenance.overrides;
+        overrides.allow_hosts.retain(is_kept);
+        overrides.allow_private.retain(is_kept);
+        for host in hosts {
+            push_if_absent(&mut overrides.removed_hosts, host.clone());
+        }
+        self.network.remove_hosts(hosts);
     }
 
     pub fn add_allow_rules(&mut self, rules: &[String]) {

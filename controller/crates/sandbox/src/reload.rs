@@ -48,6 +48,10 @@ impl Sandboxes {
         rights::check(principal, &request, &profile)?;
 
         let overrides = overrides_of(sandbox, &old, created_with, &profile);
+        // The options are added afterwards, so a host that was removed and then allowed again stays allowed.
+        if let Some(network) = &mut profile.network {
+            network.remove_hosts(&overrides.removed_hosts);
+        }
         // Each override was authorized just above, or when it was recorded.
         let owner = Principal {
             team: Some(sandbox.team().into()),
@@ -149,9 +153,9 @@ impl Sandbox {
         }
     }
 
-    async fn refresh_gateway(self: &Arc<Self>) -> Result<()> {
+    pub(crate) async fn refresh_gateway(self: &Arc<Self>) -> Result<()> {
         match self.running_daemon().await? {
-            Some(daemon) => self.gateway.listen(&daemon).await,
+            Some(daemon) => self.open_gateway(&daemon).await,
             None => Ok(()),
         }
     }
@@ -262,7 +266,8 @@ fn changed_keys(prefix: &str, old: &Value, new: &Value) -> BTreeSet<String> {
 
 /// Rules, hosts and routes are looked up at each use. A catalog holds on to all other settings.
 fn shapes_tools(setting: &str) -> bool {
-    !setting.starts_with("permissions.") && !["network.allow", "network.routes"].contains(&setting)
+    !setting.starts_with("permissions.")
+        && !["network.allow", "network.ask", "network.routes"].contains(&setting)
 }
 
 /// Names the rights that do not follow the profile.
@@ -274,6 +279,14 @@ fn describe_overrides(spec: &Spec, profile: &Options) -> Option<String> {
     }
     for host in &overrides.allow_hosts {
         kept.push(format!("host {host}"));
+    }
+    for host in &overrides.allow_private {
+        kept.push(format!("private host {host}"));
+    }
+    for host in &overrides.removed_hosts {
+        if !spec.network.listed_hosts().any(|listed| listed == host) {
+            kept.push(format!("removed host {host}"));
+        }
     }
     for rule in &overrides.allow_rules {
         kept.push(format!("allow rule {rule}"));

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use sandboxctl_config::{
-    BackendName, DurationSetting, HostPattern, Mode, Options, Permissions, Profile,
-    SandboxSettings, parse_choice,
+    BackendName, DurationSetting, Mode, Options, Permissions, Profile, SandboxSettings,
+    parse_choice,
 };
 use sandboxctl_host::{
     net::Net,
@@ -15,6 +15,7 @@ use sandboxd_proto::{Detail, Failure, Reason, Result, controller::CreateRequest}
 
 use crate::{
     MachineSpec, SetupError, Spec, ToolSettings, ToolValidator,
+    allowed_hosts::parse_hosts,
     backend::{BackendSpec, Host, HostEnv, MachineRequest, attached},
     desktop,
     fixed_settings::FixedSettings,
@@ -107,6 +108,9 @@ impl SandboxRequest {
             attach,
             mode,
             allow_hosts,
+            allow_private,
+            group,
+            hostname,
             languages,
             memory_scope,
             lifetimes,
@@ -154,6 +158,8 @@ impl SandboxRequest {
             || mount.is_some()
             || repo.is_some()
             || attach.is_some()
+            || group.is_some()
+            || hostname.is_some()
             || !env.is_empty();
         settings.env.extend(env);
         if needs_sandbox && !has_sandbox {
@@ -177,6 +183,7 @@ impl SandboxRequest {
         }
         let mut network = profile.network.unwrap_or_default();
         network.allow.extend(parse_hosts(&allow_hosts)?);
+        network.allow_private.extend(parse_hosts(&allow_private)?);
         let mut lsp = profile.lsp;
         for language in &languages {
             let language = parse_choice("language", language)?;
@@ -189,7 +196,7 @@ impl SandboxRequest {
         let spec = Spec {
             profile: profile_name,
             permissions,
-            machine: initial_machine(&settings, ephemeral),
+            machine: initial_machine(&settings, ephemeral, hostname),
             original: Default::default(),
             spare_machine: None,
             tools: ToolSettings {
@@ -199,6 +206,7 @@ impl SandboxRequest {
                 options,
             },
             network,
+            group,
             provenance: Provenance {
                 overrides,
                 ..Default::default()
@@ -355,13 +363,18 @@ fn setting_refused_by_daemon(failure: &Failure) -> Option<&'static str> {
     }
 }
 
-fn initial_machine(settings: &SandboxSettings, ephemeral: bool) -> MachineSpec {
+fn initial_machine(
+    settings: &SandboxSettings,
+    ephemeral: bool,
+    hostname: Option<String>,
+) -> MachineSpec {
     MachineSpec {
         ephemeral,
         backend: BackendSpec::unresolved(None),
         workspace: WORKSPACE.into(),
         workspace_alias: None,
         working_directory: WORKSPACE.into(),
+        hostname,
         user: settings.user.clone(),
         shell: settings.shell.clone(),
         init: settings.init.clone(),
@@ -387,17 +400,4 @@ fn validate_memory_scope(options: &Options) -> Result<()> {
             "a memory scope is given, and it is empty or too long, or the profile has no memory",
         )
         .hint("give 1 to 256 bytes, with a profile that has `memory = true`"))
-}
-
-pub fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
-    let mut patterns = Vec::new();
-    for host in hosts {
-        let invalid = |expected_form| {
-            Reason::Setup
-                .because(format!("{host:?} is not a host"))
-                .hint(expected_form)
-        };
-        patterns.push(host.parse().map_err(invalid)?);
-    }
-    Ok(patterns)
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
+use sandboxctl_config::HostPattern;
 use sandboxctl_host::{directory::relative_to, lock, principal::Principal};
 use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 
@@ -133,6 +134,9 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         working_directory,
         env,
         allow_hosts,
+        allow_private,
+        group,
+        hostname,
         languages,
         reload,
         // `has_same_source` compares these.
@@ -163,7 +167,8 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
     // A request with `reload` takes the sandbox with whatever `update` has changed since.
     let same_mode =
         *reload || is_unset_or_equal(mode.as_ref(), Some(&spec.permissions.mode.to_string()));
-    let has_hosts = *reload || allows_hosts(&spec, allow_hosts)?;
+    let has_hosts = *reload || lists_all(&spec.network.allow, allow_hosts)?;
+    let has_private_hosts = *reload || lists_all(&spec.network.allow_private, allow_private)?;
     let has_languages = *reload
         || languages
             .iter()
@@ -203,6 +208,15 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
                 .all(|(name, value)| machine.env.get(name) == Some(value)),
         ),
         ("--allow-host", has_hosts),
+        ("--allow-private", has_private_hosts),
+        (
+            "--group",
+            is_unset_or_equal(group.as_ref(), spec.group.as_ref()),
+        ),
+        (
+            "--hostname",
+            is_unset_or_equal(hostname.as_ref(), machine.hostname.as_ref()),
+        ),
         ("--lsp", has_languages),
     ];
     let mut differing = Vec::new();
@@ -218,10 +232,8 @@ fn is_unset_or_equal<T: PartialEq>(requested: Option<T>, actual: Option<T>) -> b
     requested.is_none() || requested == actual
 }
 
-fn allows_hosts(spec: &Spec, hosts: &[String]) -> Result<bool> {
-    Ok(parse_hosts(hosts)?
-        .iter()
-        .all(|host| spec.network.allow.contains(host)))
+fn lists_all(listed: &[HostPattern], hosts: &[String]) -> Result<bool> {
+    Ok(parse_hosts(hosts)?.iter().all(|host| listed.contains(host)))
 }
 
 fn has_language(spec: &Spec, name: &str) -> bool {

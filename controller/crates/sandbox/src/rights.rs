@@ -42,6 +42,9 @@ pub(crate) fn check(
         disk,
         repo,
         allow_hosts,
+        allow_private,
+        group,
+        hostname: _,
         languages,
         attach,
         trial,
@@ -55,6 +58,7 @@ pub(crate) fn check(
             repo.as_ref().is_some_and(|repo| !is_on_forge(repo)),
         ),
         ("attach a daemon", attach.is_some()),
+        ("allow private hosts", !allow_private.is_empty()),
         (
             "set the configuration aside",
             name.as_deref() == Some(config::BUILT_IN),
@@ -138,5 +142,17 @@ pub(crate) fn check(
             principal.require_role(Role::Operator, action)?;
         }
     }
+    if group.is_some() {
+        check_may_join_group(principal, profile)?;
+    }
     Ok(())
+}
+
+pub(crate) fn check_may_join_group(principal: &Principal, profile: &Profile) -> Result<()> {
+    if profile.groups {
+        return Ok(());
+    }
+    principal
+        .require_role(Role::Operator, "put a sandbox in a group")
+        .map_err(|failure| failure.hint("have the operator add `groups = true` to the profile"))
 }

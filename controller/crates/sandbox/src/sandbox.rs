@@ -86,7 +86,8 @@ impl Sandbox {
         let gateway = Gateway::new(
             recorder.clone(),
             host.clone(),
-            spec.network.clone(),
+            &row.name,
+            &spec,
             state.subscribe(),
         );
         let context = SandboxContext {

@@ -5,7 +5,6 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sandboxctl_config::HostPattern;
 use sandboxctl_host::{
     home::Home,
     lock,
@@ -19,7 +18,7 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::json;
 
 use crate::{
-    Backends, Sandbox, Spec, ToolValidator,
+    Backends, ConnectionApprover, Sandbox, Spec, ToolValidator,
     backend::HostEnv,
     disk,
     host::Host,
@@ -56,6 +55,7 @@ impl Sandboxes {
         vault: Arc<Vault>,
         backends: Backends,
         tool_validator: Arc<dyn ToolValidator>,
+        connection_approver: Arc<dyn ConnectionApprover>,
     ) -> Result<Arc<Self>> {
         let host = Arc::new(Host::open(
             home,
@@ -63,6 +63,7 @@ impl Sandboxes {
             vault,
             backends,
             tool_validator,
+            connection_approver,
         )?);
         let sandboxes = Arc::new(Self {
             snapshots: Snapshots::open(host.clone())?,
@@ -72,6 +73,10 @@ impl Sandboxes {
             pool: Pool::default(),
             disk_refresh: Arc::default(),
         });
+        sandboxes
+            .host
+            .sandboxes
+            .get_or_init(|| Arc::downgrade(&sandboxes));
         for row in sandboxes.store.sandboxes()? {
             sandboxes.take_over(&row)?;
         }
@@ -208,7 +213,7 @@ impl Sandboxes {
         count
     }
 
-    /// Changes a sandbox's permissions or hosts, at once and for good, and records that as `summary`.
+    /// Changes a sandbox's permissions, at once and for good, and records that as `summary`.
     pub fn update(
         &self,
         principal: &Principal,
@@ -231,7 +236,7 @@ impl Sandboxes {
         spec: Spec,
     ) -> Result<()> {
         let policy = Arc::new(Policy::new(spec.permissions.clone())?);
-        let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow});
+        let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow, "allow_private": spec.network.allow_private});
         let entry = sandbox
             .recorder
             .command(principal, "update", summary, &arguments)?;
@@ -263,26 +268,6 @@ impl Sandboxes {
         self.host
             .backends
             .complete_host_env(caller_env(principal, sent))
-    }
-
-    /// Lets a sandbox reach more hosts. The first host also turns its proxy on.
-    pub async fn allow_hosts(
-        &self,
-        principal: &Principal,
-        sandbox: &Arc<Sandbox>,
-        hosts: Vec<HostPattern>,
-    ) -> Result<()> {
-        let daemon = sandbox.daemon_even_if_paused().await?;
-        let names: Vec<_> = hosts.iter().map(ToString::to_string).collect();
-        let summary = format!("allow {}", names.join(", "));
-        let had_proxy = sandbox.gateway.has_proxy();
-        self.update(principal, sandbox, &summary, |spec| {
-            spec.add_allowed_hosts(&hosts)
-        })?;
-        if !had_proxy {
-            sandbox.gateway.open(&daemon).await?;
-        }
-        Ok(())
     }
 }
 

@@ -472,6 +472,7 @@ fn spec_for_forks(sandbox: &Sandbox) -> Spec {
     spec.original = sandbox.as_original();
     spec.spare_machine = None;
     spec.machine.mount = None;
+    spec.machine.hostname = None;
     spec.machine.ephemeral = false;
     spec
 }

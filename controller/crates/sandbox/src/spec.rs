@@ -34,6 +34,9 @@ pub struct Spec {
     #[serde(flatten)]
     pub tools: ToolSettings,
     pub network: NetworkSettings,
+    /// The group that the sandbox is in. It is fixed at creation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
     #[serde(default)]
     pub provenance: Provenance,
 }
@@ -49,6 +52,9 @@ pub struct MachineSpec {
     #[serde(default)]
     pub workspace_alias: Option<PathBuf>,
     pub working_directory: PathBuf,
+    /// `None` if the host name is the sandbox's ID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<String>,
     pub user: Option<String>,
     pub shell: Option<String>,
     pub init: Option<String>,
@@ -277,8 +283,8 @@ impl MachineSpec {
     }
 
     /// [`Self::daemon_command`] for an image, in which the daemon starts as root. `home` is the configured one.
-    pub fn image_daemon_command(&self, home: Option<&str>) -> Vec<String> {
-        let mut command = self.daemon_command();
+    pub fn image_daemon_command(&self, id: &str, home: Option<&str>) -> Vec<String> {
+        let mut command = self.daemon_command(id);
         if let Some(user) = &self.user {
             command.extend(["--user".to_owned(), user.clone()]);
         }
@@ -288,8 +294,8 @@ impl MachineSpec {
         command
     }
 
-    /// The daemon's path and the arguments that every backend gives it.
-    pub fn daemon_command(&self) -> Vec<String> {
+    /// The daemon's path and the arguments that every backend gives it in the sandbox `id`.
+    pub fn daemon_command(&self, id: &str) -> Vec<String> {
         let workspace = self.workspace.to_string_lossy();
         let workdir = self.working_directory.to_string_lossy();
         let mut argv = vec![
@@ -303,6 +309,9 @@ impl MachineSpec {
         ];
         if let Some(shell) = &self.shell {
             argv.extend(["--shell", shell]);
+        }
+        if self.hostname.is_some() {
+            argv.extend(["--sandbox-id", id]);
         }
         if self.mount.is_some() {
             argv.push("--shared-workspace");

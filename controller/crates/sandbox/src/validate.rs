@@ -6,9 +6,10 @@ use std::{
 };
 
 use sandboxctl_config::{BackendName, ForgeKind, RefusedKey};
-use sandboxd_proto::Result;
+use sandboxctl_host::principal::validate_name;
+use sandboxd_proto::{Reason, Result};
 
-use crate::request::SandboxRequest;
+use crate::{group::validate_hostname, request::SandboxRequest};
 
 // Below these two the daemon itself would not run.
 const MIN_MEMORY: u64 = 16 << 20;
@@ -28,7 +29,32 @@ impl SandboxRequest {
         self.validate_environment()?;
         self.validate_backend_keys()?;
         self.validate_network()?;
+        self.validate_group()?;
         self.validate_routes()
+    }
+
+    fn validate_group(&self) -> Result<()> {
+        let hostname = &self.spec.machine.hostname;
+        if let Some(hostname) = hostname {
+            validate_hostname(hostname)?;
+        }
+        if let Some(group) = &self.spec.group {
+            validate_name("group", group)?;
+        }
+        if self.machine.attachment.is_some() && (hostname.is_some() || self.spec.group.is_some()) {
+            return Err(Reason::Setup
+                .because("an attached daemon keeps its own host name and network")
+                .hint("leave out --group and --hostname"));
+        }
+        let network = &self.spec.network;
+        if network.cluster && self.spec.group.is_some() {
+            return self.refuse(
+                "network",
+                "a pod on the cluster's network cannot join a group, because any pod can reach it",
+                r#"remove network = "cluster", or leave out --group"#,
+            );
+        }
+        Ok(())
     }
 
     fn refuse(&self, key: &str, problem: impl Into<String>, hint: impl Into<String>) -> Result<()> {
@@ -157,11 +183,11 @@ impl SandboxRequest {
 
     fn validate_network(&self) -> Result<()> {
         let network = &self.spec.network;
-        let has_egress = !network.allow.is_empty() || !network.routes.is_empty();
+        let has_egress = !network.allow.is_empty() || network.ask || !network.routes.is_empty();
         if has_egress && self.backend.is_none() {
             return self.refuse(
                 "network",
-                "`allow` and `routes` are for a sandbox, and this profile has none",
+                "`allow`, `ask` and `routes` are for a sandbox, and this profile has none",
                 "remove them, or `sandbox = false`",
             );
         }

@@ -1,11 +1,15 @@
-//! A large download through each way out of a sandbox, and calls beside it.
+//! A large download through each way out of a sandbox, calls beside it, and small round trips.
 
-use std::io::Write;
+use std::{io::Write, process::Command, time::Duration};
 
-use sandboxd_tests::{Api, Rig, Target, host, loopback};
+use sandboxd_tests::{Api, Ran, Rig, Target, host, loopback};
 use serde_json::json;
 
-use crate::{compare, direct, figures::Times, report_memory, succeed, timed};
+use crate::{
+    compare, direct,
+    figures::{Times, turns, verdict},
+    report_memory, succeed, timed,
+};
 
 const BYTES: usize = 1_000_000_000;
 
@@ -41,6 +45,7 @@ pub(crate) fn measure() {
     };
     let plain = download(&format!("http://{server}"));
     for (way, target) in [
+        ("plain TCP", format!("--noproxy '*' {url}")),
         ("a CONNECT tunnel", format!("-p {url}")),
         ("the HTTP proxy", url.clone()),
         ("a route", "$SANDBOX_ROUTE_FILES".into()),
@@ -64,6 +69,23 @@ pub(crate) fn measure() {
             if rate >= 300.0 { "yes" } else { "no" }
         );
     }
+
+    compare(
+        "1 GB as plain TCP; through a CONNECT tunnel",
+        Some(1.25),
+        7,
+        || {
+            timed(|| {
+                succeed(
+                    &api,
+                    &sandbox.id,
+                    &download(&format!("--noproxy '*' {url}")),
+                )
+            })
+        },
+        || timed(|| succeed(&api, &sandbox.id, &download(&format!("-p {url}")))),
+    );
+    measure_round_trips();
 
     let calls = || {
         Times::of(
@@ -94,4 +116,69 @@ pub(crate) fn measure() {
         host::memory_kib(rig.controller_pid(), "VmHWM"),
         64,
     );
+}
+
+/// Sends back what it gets, on the port that it prints.
+const ECHO_SERVER: &str = "
+import socket
+server = socket.create_server(('', 0))
+print(server.getsockname()[1], flush=True)
+while True:
+    with server.accept()[0] as client:
+        while data := client.recv(100):
+            client.sendall(data)";
+
+/// Prints the median seconds of 2,000 exchanges of 100 bytes on one connection, as a database client makes them.
+const ECHO_CLIENT: &str = "
+import socket, statistics, sys, time
+server = socket.create_connection(sys.argv[1:])
+def exchange():
+    start = time.perf_counter()
+    server.sendall(bytes(100))
+    server.recv(100)
+    return time.perf_counter() - start
+print(statistics.median(exchange() for _ in range(2000)))";
+
+fn measure_round_trips() {
+    let on_host = loopback::listen(|mut stream| {
+        let _ = std::io::copy(&mut stream.try_clone().unwrap(), &mut stream);
+    });
+    let host_port = on_host.port().to_string();
+    let allowed = format!("host.sandbox.internal:{host_port}");
+    let app = Target::Local.sandbox_in(
+        Rig::default(),
+        &["--group", "pair", "--allow-private", &allowed],
+    );
+    let rig = &app.rig;
+    rig.run(&["create", "--group", "pair", "--name", "db"]).ok();
+    let serve = r#"python3 -c "$0" >port & until [ -s port ]; do sleep 0.01; done; cat port"#;
+    let peer_port = rig
+        .run(&["exec", "db", "--", "sh", "-c", serve, ECHO_SERVER])
+        .ok();
+
+    let clients = [
+        ["127.0.0.1", &host_port],
+        ["host.sandbox.internal", &host_port],
+        ["db", peer_port.trim()],
+    ];
+    let times = turns(clients.len(), 7, |index| {
+        let argv = [&["python3", "-c", ECHO_CLIENT][..], &clients[index]].concat();
+        let ran = match index {
+            0 => Ran::from(Command::new(argv[0]).args(&argv[1..]).output().unwrap()),
+            _ => app.exec(&[], &argv),
+        };
+        Duration::from_secs_f64(ran.ok().trim().parse().unwrap())
+    });
+    let floor = times[0].p50;
+    for (server, time) in ["an allowed host", "a sandbox of the group"]
+        .iter()
+        .zip(&times[1..])
+    {
+        let added = time.p50 - floor;
+        println!(
+            "| A round trip to {server}; on the host's loopback | {:.3} ms | {floor:.3} ms | +{added:.3} ms | {} |",
+            time.p50,
+            verdict("+0.3 ms", added < 0.3)
+        );
+    }
 }

@@ -81,6 +81,9 @@ class Client:
         mode: str | None = None,
         user: str | None = None,
         allow_hosts: Sequence[str] = (),
+        allow_private: Sequence[str] = (),
+        group: str | None = None,
+        hostname: str | None = None,
         repo: str | None = None,
         mount: StrPath | None = None,
         share: Sequence[str] = (),
@@ -91,13 +94,16 @@ class Client:
         The client renews the sandbox's lease in the background. If this process exits, the sandbox stops after `lease`
         seconds, and is deleted a day later. Pass `lease=None` to disable this.
 
-        `memory` and `disk` are in bytes. `mode`, `user`, `allow_hosts`, `repo` and `mount` require the operator role.
+        `memory` and `disk` are in bytes. `mode`, `user`, `allow_hosts`, `allow_private`, `repo` and `mount` require the
+        operator role. So does `group`, unless the profile has `groups = true`.
         `share` lists the credential and settings files in the mounted directory that the sandbox may read and change.
         """
         if mount and not self._connection.target.is_local:
             raise errors.InvalidInput("a remote controller cannot mount a local directory", "use `upload` instead")
         if isinstance(allow_hosts, str):
             raise TypeError("allow_hosts must be a list of hosts, not a string")
+        if isinstance(allow_private, str):
+            raise TypeError("allow_private must be a list of hosts, not a string")
         if isinstance(share, str):
             raise TypeError("share must be a list of paths, not a string")
         if isinstance(memory, str):
@@ -126,6 +132,9 @@ class Client:
             mode=mode,
             user=user,
             allow_hosts=allow_hosts,
+            allow_private=allow_private,
+            group=group,
+            hostname=hostname,
             repo=repo,
             mount=os.path.abspath(mount) if mount else None,
             share=share,

@@ -4,8 +4,12 @@ use std::time::{Duration, Instant};
 
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
 use sandboxctl_sandbox::{CommandEvent, Daemon, Spec, describe_exit};
-use sandboxctl_tools::tool::{
-    Context, DEFAULT_STEP_TIMEOUT, Output, Safety, TerminalText, Tool, ToolMetadata, ToolOutcome,
+use sandboxctl_tools::{
+    git::Forge,
+    tool::{
+        Context, DEFAULT_STEP_TIMEOUT, Output, Safety, TerminalText, Tool, ToolMetadata,
+        ToolOutcome,
+    },
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -32,6 +36,9 @@ const MAX_PROCESS_ID_CHARS: usize = 32;
 const FORK_ERRORS: [&str; 3] = ["fork: retry: ", "fork: Resource temporarily", "Cannot fork"];
 /// A fork error arrives in a short chunk, so only this many bytes at the end of each chunk are searched.
 const FORK_ERROR_WINDOW: usize = 200;
+
+const FORGE_NOTE: &str = "[The sandbox has no credential for the forge. Use the tools git_push, git_fetch and git_clone \
+                          in place of git's own commands.]";
 
 pub(crate) struct Bash;
 
@@ -256,8 +263,18 @@ fn report_background_start(process_id: &str, output: &mut Output) -> ToolOutcome
 
 /// Notes the connections that the egress gateway has denied, because programs rarely report the cause.
 pub(super) fn note_network_denials(context: &Context, since: Instant, output: &mut Output) {
-    for refusal in context.sandbox.gateway.refused_since(since) {
+    let refusals = context.sandbox.gateway.refused_since(since);
+    for refusal in &refusals {
         output.note(format!("[Network: {}]", refusal.message));
+    }
+    let mut endpoints = refusals
+        .iter()
+        .filter_map(|refusal| refusal.endpoint.as_ref());
+    if !refusals.is_empty()
+        && let Some(Ok(forge)) = context.spec.tools.git.as_ref().map(Forge::new)
+        && endpoints.any(|endpoint| forge.has_host(&endpoint.host))
+    {
+        output.note(FORGE_NOTE);
     }
 }
 

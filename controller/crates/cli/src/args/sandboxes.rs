@@ -58,6 +58,15 @@ pub(crate) struct SandboxOptions {
     /// Allow network access to a host, such as example.com, *.example.com or example.com:8080. Can be repeated
     #[arg(long, value_name = "HOST")]
     pub allow_host: Vec<String>,
+    /// Allow network access to a host with a private address. host.sandbox.internal:PORT is a port on this machine. Can be repeated
+    #[arg(long, value_name = "HOST")]
+    pub allow_private: Vec<String>,
+    /// Join this group. A team's sandboxes in one group reach each other's ports by host name
+    #[arg(long, value_name = "NAME")]
+    pub group: Option<String>,
+    /// Host name of the sandbox [default: its ID, or in a group, its name]
+    #[arg(long, value_name = "NAME")]
+    pub hostname: Option<String>,
     /// Enable the lsp tool for a comma-separated list of languages, such as python,go
     #[arg(long, value_name = "LANGUAGES", value_delimiter = ',', value_parser = ["typescript", "python", "go", "rust"])]
     pub lsp: Vec<String>,
@@ -122,11 +131,17 @@ pub(crate) struct Update {
     /// Sandbox ID or name
     pub id: String,
     /// Permission mode: which tool calls run without approval
-    #[arg(long, required_unless_present_any = ["reload", "allow_host", "ttl", "idle", "lease"], value_parser = MODES)]
+    #[arg(long, required_unless_present_any = ["reload", "allow_host", "allow_private", "remove_host", "ttl", "idle", "lease"], value_parser = MODES)]
     pub mode: Option<String>,
     /// Also allow network access to this host. Can be repeated
     #[arg(long, value_name = "HOST")]
     pub allow_host: Vec<String>,
+    /// Also allow network access to this host with a private address. Can be repeated
+    #[arg(long, value_name = "HOST")]
+    pub allow_private: Vec<String>,
+    /// No longer allow this host, and close the open connections to it. Can be repeated
+    #[arg(long, value_name = "HOST")]
+    pub remove_host: Vec<String>,
     /// Reload the rules, mode, network and tools from the sandbox's profile. Command-line options still override the profile
     #[arg(long)]
     pub reload: bool,

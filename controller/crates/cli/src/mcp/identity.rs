@@ -121,6 +121,9 @@ fn identifying_options(options: &SandboxOptions) -> Vec<(&'static str, Value)> {
         user,
         env,
         allow_host,
+        allow_private,
+        group,
+        hostname,
         lsp,
         memory,
         cpus,
@@ -155,6 +158,9 @@ fn identifying_options(options: &SandboxOptions) -> Vec<(&'static str, Value)> {
         ("disk", json!(disk.map(|size| size.0))),
         ("memory_scope", json!(memory_scope)),
         ("share", json!(BTreeSet::from_iter(share))),
+        ("allow_private", json!(BTreeSet::from_iter(allow_private))),
+        ("group", json!(group)),
+        ("hostname", json!(hostname)),
     ];
     fields.retain(|(_, value)| !display::is_empty(value) && *value != Value::Bool(false));
     fields

@@ -55,7 +55,7 @@ pub struct Controller {
     pub(crate) tokens: Tokens,
     pub(crate) telemetry: Arc<Telemetry>,
     pub(crate) sandboxes: Arc<Sandboxes>,
-    pub(crate) approvals: Approvals,
+    pub(crate) approvals: Arc<Approvals>,
     pub(crate) started_ms: i64,
     git: Arc<GitStore>,
     /// What cancels each open call, by the call's ID.
@@ -92,6 +92,7 @@ impl Controller {
             observer.record(entry)
         })?);
         let left_open = store.open_calls()?;
+        let approvals = Arc::new(Approvals::default());
         let controller = Arc::new(Self {
             tokens: Tokens::open(store.clone())?,
             git: Arc::new(GitStore::open(&home.state)?),
@@ -101,6 +102,7 @@ impl Controller {
                 vault.clone(),
                 backends,
                 Arc::new(ToolChecks),
+                approvals.clone(),
             )?,
             declared_tools: DeclaredToolRegistry::of_file(home.config.clone()),
             corpora: Arc::new(Corpora::new(&home)),
@@ -110,7 +112,7 @@ impl Controller {
             store,
             vault,
             telemetry,
-            approvals: Approvals::default(),
+            approvals,
             started_ms: now_ms(),
             stopping: CancellationToken::new(),
             skip_drain: CancellationToken::new(),

@@ -167,7 +167,7 @@ impl Controller {
 
     /// Waits until the only work left is calls that wait for approval.
     async fn drain(&self) {
-        while self.sandboxes.count_work() > self.approvals.list(&Principal::controller()).len() {
+        while self.sandboxes.count_work() > self.approvals.count_calls() {
             time::sleep(DRAIN_POLL_INTERVAL).await;
         }
     }

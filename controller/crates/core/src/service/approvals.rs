@@ -15,7 +15,7 @@ use sandboxd_proto::{
 };
 
 use super::{Operation, ResponseStream, Service, stream::spawn_stream};
-use crate::approvals::{PendingApproval, validate_replies};
+use crate::approvals::{Always, PendingApproval, validate_replies};
 
 impl Service {
     /// Streams the pending approvals, and with `watch` each new one.
@@ -99,7 +99,7 @@ impl Service {
         }
         let PendingApproval {
             approval,
-            allow_rules,
+            always: addition,
         } = found?;
         if approve {
             validate_replies(&approval.call_id, &approval.questions, &replies)?;
@@ -112,9 +112,10 @@ impl Service {
         }
 
         let mut response = DecideResponse::default();
+        let mut host_to_allow = None;
         if approve && always {
-            match allow_rules {
-                Ok(rules) => {
+            match addition {
+                Always::Rules(Ok(rules)) => {
                     let summary = format!("always allow {}", rules.join(", "));
                     controller
                         .sandboxes
@@ -123,7 +124,8 @@ impl Service {
                         })?;
                     response.rules = rules;
                 }
-                Err(why) => response.no_rule = Some(why),
+                Always::Rules(Err(why)) => response.no_rule = Some(why),
+                Always::Host(host) => host_to_allow = Some(host),
             }
         }
         let decider = Principal {
@@ -138,6 +140,13 @@ impl Service {
         controller
             .approvals
             .answer(&decider, &approval.call_id, answer)?;
+        // This follows the answer, since allowing the host would withdraw the request.
+        if let Some(host) = host_to_allow {
+            controller
+                .sandboxes
+                .allow_approved_host(principal, &sandbox, host)?;
+            response.rules = approval.narrowest_rules;
+        }
         Ok(response)
     }
 }

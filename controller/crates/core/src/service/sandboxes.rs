@@ -5,7 +5,7 @@ use std::{future::pending, sync::Arc};
 use futures_util::StreamExt;
 use sandboxctl_config::parse_choice;
 use sandboxctl_host::principal::{Principal, Role};
-use sandboxctl_sandbox::{CreateOutcome, Sandbox, parse_hosts};
+use sandboxctl_sandbox::{CreateOutcome, HostChanges, Sandbox};
 use sandboxd_proto::{
     Result,
     controller::{create_response::Event, *},
@@ -102,9 +102,9 @@ impl Service {
     ) -> Result<UpdateResponse> {
         let controller = self.authorize(principal, Operation::Update)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
-        let hosts = parse_hosts(&request.allow_hosts)?;
-        if request.mode.is_some() || !hosts.is_empty() {
-            principal.require_role(Role::Operator, "set the mode or allow hosts")?;
+        let hosts = HostChanges::requested(principal, &request)?;
+        if request.mode.is_some() {
+            principal.require_role(Role::Operator, "set the mode")?;
         }
         let mode = match &request.mode {
             Some(mode) => Some(parse_choice("mode", mode)?),
@@ -133,7 +133,7 @@ impl Service {
             })?;
         }
         if !hosts.is_empty() {
-            sandboxes.allow_hosts(principal, &sandbox, hosts).await?;
+            sandboxes.change_hosts(principal, &sandbox, &hosts).await?;
         }
         if lifetimes != Lifetimes::default() {
             sandbox.set_lifetimes(principal, lifetimes).await?;

@@ -23,6 +23,17 @@ const RESERVED_V4: [([u8; 4], u32); 14] = [
     ([224, 0, 0, 0], 3),     // Multicast, reserved and broadcast
 ];
 
+/// The name under which a sandbox reaches the loopback interface of the controller's machine.
+pub const HOST_LOOPBACK_NAME: &str = "host.sandbox.internal";
+
+/// Whether a host in its normal form always means the machine that connects to it.
+pub fn is_loopback(host: &str) -> bool {
+    match parse_ip(host).map(|address| address.to_canonical()) {
+        Some(address) => address.is_loopback() || address.is_unspecified(),
+        None => ["localhost", HOST_LOOPBACK_NAME].contains(&host) || host.ends_with(".localhost"),
+    }
+}
+
 /// Allows public addresses, and the private ones that the operator has listed.
 #[derive(Clone)]
 pub struct Guard {
@@ -52,7 +63,7 @@ impl Guard {
         if let Some(address) = parse_ip(host) {
             return self.check_address(host, address, port);
         }
-        if host == "localhost" || host.ends_with(".localhost") {
+        if is_loopback(host) {
             return self.check_address(host, Ipv4Addr::LOCALHOST.into(), port);
         }
         Ok(())

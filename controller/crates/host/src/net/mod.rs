@@ -31,7 +31,7 @@ use self::{
 };
 pub use self::{
     errors::{failure, proxy_refusal, root_cause},
-    guard::Guard,
+    guard::{Guard, HOST_LOOPBACK_NAME, is_loopback},
     headers::{charset, retry_after, retry_after_seconds, sensitive},
     http::{body, next_chunk, send, whole_body},
 };
@@ -178,7 +178,7 @@ impl Net {
     fn upstream_for(&self, host: &str, port: u16) -> Option<&UpstreamProxy> {
         self.upstream
             .as_ref()
-            .filter(|upstream| upstream.applies_to(host, port))
+            .filter(|upstream| host != HOST_LOOPBACK_NAME && upstream.applies_to(host, port))
     }
 
     fn proxy_url_for(&self, host: &str, port: u16) -> Result<Option<Url>> {

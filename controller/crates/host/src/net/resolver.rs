@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     io,
-    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     sync::Arc,
 };
 
@@ -13,7 +13,7 @@ use sandboxctl_config::{HostPattern, NetworkSettings};
 use sandboxd_proto::{Reason, Result};
 use tokio::sync::Semaphore;
 
-use super::{Guard, errors::unreachable, guard::parse_ip};
+use super::{Guard, HOST_LOOPBACK_NAME, errors::unreachable, guard::parse_ip};
 
 const MAX_CONCURRENT_LOOKUPS: usize = 16;
 
@@ -23,15 +23,16 @@ pub(super) type Lookup =
 
 /// A lookup that tries the profile's `network.hosts`, and then the system's resolver.
 pub(super) fn system_lookup(settings: &NetworkSettings) -> Lookup {
-    let mut static_hosts = BTreeMap::new();
+    let loopback = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    let mut static_hosts = BTreeMap::from([(HOST_LOOPBACK_NAME.to_owned(), loopback)]);
     for (name, address) in &settings.hosts {
         if let Some(name) = HostPattern::normalize(name) {
-            static_hosts.insert(name, *address);
+            static_hosts.insert(name, vec![*address]);
         }
     }
     let slots = Arc::new(Semaphore::new(MAX_CONCURRENT_LOOKUPS));
     Arc::new(move |name| match static_hosts.get(&name) {
-        Some(&address) => Box::pin(async move { Ok(vec![address]) }),
+        Some(addresses) => Box::pin(std::future::ready(Ok(addresses.clone()))),
         None => Box::pin(resolve_with_system(name, slots.clone())),
     })
 }

@@ -6,11 +6,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sandboxctl_sandbox::backend::{HOME, SYSTEM_DIRS, is_system};
+use sandboxctl_sandbox::backend::{HOME, SYSTEM_DIRS, SandboxContext, is_system, resolver_file};
 use sandboxd_proto::daemon::{Node, node::Kind};
 
 use super::{
-    PATH, Parts, hosts_file,
+    PATH, Parts,
     nodes::{bind_read_only, bind_writable, node, path_string},
     sysfs,
 };
@@ -99,7 +99,7 @@ pub(super) fn nodes(parts: &Parts<'_>) -> Vec<Node> {
             nodes.push(hide(path));
         }
     }
-    nodes.extend(generated_etc_files(&parts.sandbox.id));
+    nodes.extend(generated_etc_files(parts.sandbox));
     nodes.extend(sysfs::nodes());
     nodes.push(own_directory(parts, "tmp", "/tmp"));
     nodes.push(link("/var/tmp", "/tmp"));
@@ -131,7 +131,7 @@ fn hide(path: &Path) -> Node {
     }
 }
 
-fn generated_etc_files(hostname: &str) -> [Node; 6] {
+fn generated_etc_files(sandbox: &SandboxContext) -> [Node; 7] {
     let file =
         |name: &str, content: String| node(Path::new("/etc").join(name), Kind::File(content));
     let passwd = format!(
@@ -145,11 +145,12 @@ fn generated_etc_files(hostname: &str) -> [Node; 6] {
             "group",
             "sandbox:x:1000:\nroot:x:0:\nnogroup:x:65534:\n".into(),
         ),
-        file("hosts", hosts_file(hostname)),
-        file("hostname", format!("{hostname}\n")),
+        file("hosts", sandbox.hosts_file()),
+        file("resolv.conf", resolver_file()),
+        file("hostname", format!("{}\n", sandbox.hostname())),
         file(
             "nsswitch.conf",
-            "passwd: files\ngroup: files\nhosts: files\n".into(),
+            "passwd: files\ngroup: files\nhosts: files dns\n".into(),
         ),
         node(NPMRC, Kind::File("prefix=${HOME}/.local\n".into())),
     ]

@@ -10,14 +10,14 @@ use std::{
 
 use rustix::thread::CapabilitySet;
 use sandboxctl_layers::UserMode;
-use sandboxctl_sandbox::backend::{LINUX_CAPABILITIES, RUN, state_write_error};
+use sandboxctl_sandbox::backend::{LINUX_CAPABILITIES, RUN, resolver_file, state_write_error};
 use sandboxd_proto::{
     Result,
     daemon::{ImageRoot, Node, node::Kind},
 };
 
 use super::{
-    Parts, hosts_file, hosts_path,
+    Parts, hosts_path,
     nodes::{bind_read_only, bind_writable, node},
     sysfs,
 };
@@ -51,7 +51,10 @@ fn emulates_root(parts: &Parts<'_>, image: &ImageSettings) -> bool {
 
 pub(super) fn daemon_command(parts: &Parts<'_>, image: &ImageSettings) -> Vec<String> {
     let spec = &parts.sandbox.spec;
-    let mut command = spec.image_daemon_command(spec.configured_home(&image.env).as_deref());
+    let mut command = spec.image_daemon_command(
+        &parts.sandbox.id,
+        spec.configured_home(&image.env).as_deref(),
+    );
     if emulates_root(parts, image) {
         command.push("--emulate-root".into());
     }
@@ -63,7 +66,7 @@ pub(super) fn default_environment(
     parts: &Parts<'_>,
     image: &ImageSettings,
 ) -> BTreeMap<String, String> {
-    let mut env = BTreeMap::from([("HOSTNAME".to_owned(), parts.sandbox.id.clone())]);
+    let mut env = BTreeMap::from([("HOSTNAME".to_owned(), parts.sandbox.hostname().to_owned())]);
     if emulates_root(parts, image) {
         env.insert("APT_CONFIG".into(), format!("{RUN}/apt.conf"));
     }
@@ -87,13 +90,16 @@ pub(super) fn nodes(parts: &Parts<'_>, image: &ImageSettings) -> Result<Vec<Node
         }
     }
     let hostname = run_dir.join("hostname");
-    write_readable(&hostname, &format!("{}\n", sandbox.id)).map_err(state_write_error)?;
+    write_readable(&hostname, &format!("{}\n", sandbox.hostname())).map_err(state_write_error)?;
     nodes.push(bind_read_only(hostname, "/etc/hostname"));
+    let resolver = run_dir.join("resolv.conf");
+    write_readable(&resolver, &resolver_file()).map_err(state_write_error)?;
+    nodes.push(bind_read_only(resolver, "/etc/resolv.conf"));
     // As on Docker, root may add names. They must outlast the restart that a snapshot can cause.
     let hosts = hosts_path(sandbox);
     if !hosts.exists() {
         let root = parts.owners.host_root;
-        write_readable(&hosts, &hosts_file(&sandbox.id))
+        write_readable(&hosts, &sandbox.hosts_file())
             .and_then(|()| chown(&hosts, Some(root.uid), Some(root.gid)))
             .map_err(state_write_error)?;
     }

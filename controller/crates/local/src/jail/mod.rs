@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use nix::unistd::Uid;
 use sandboxctl_layers::{Owners, Stack};
-use sandboxctl_sandbox::backend::{DEFAULT_PIDS, RUN, SandboxContext, hosts_file};
+use sandboxctl_sandbox::backend::{DEFAULT_PIDS, RUN, SandboxContext};
 use sandboxd_proto::{
     Result,
     daemon::{Ids, Jail, Node, Overlay, node::Kind},
@@ -59,7 +59,7 @@ impl Parts<'_> {
         let image = self.settings.image.as_ref();
         let mut argv = match image {
             Some(image) => image_root::daemon_command(self, image),
-            None => spec.daemon_command(),
+            None => spec.daemon_command(&self.sandbox.id),
         };
         if self.needs_user_path() {
             argv.push("--user-path".into());
@@ -74,7 +74,7 @@ impl Parts<'_> {
             .iter()
             .map(|cgroup| path_string(&cgroup.directory));
         Ok(Jail {
-            hostname: self.sandbox.id.clone(),
+            hostname: self.sandbox.hostname().into(),
             inside: Some(user(self.settings)),
             outside: Some(self.settings.host_ids()),
             nodes: self.file_system()?,

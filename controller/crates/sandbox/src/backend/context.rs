@@ -9,7 +9,7 @@ use std::{
 };
 
 use sandboxctl_host::{home::Socket, lock, principal::Principal, store::Recorder};
-use sandboxd_proto::{Failure, Result};
+use sandboxd_proto::{Failure, Result, network::HOSTNAME_ADDRESS};
 use serde_json::json;
 use tokio::{
     net::{UnixListener, UnixStream},
@@ -35,6 +35,19 @@ pub struct SandboxContext {
 }
 
 impl SandboxContext {
+    pub fn hostname(&self) -> &str {
+        self.spec.hostname.as_deref().unwrap_or(&self.id)
+    }
+
+    /// The content of the sandbox's `/etc/hosts`.
+    pub fn hosts_file(&self) -> String {
+        let own_names = match &self.spec.hostname {
+            Some(name) => format!("127.0.0.1 localhost\n{HOSTNAME_ADDRESS} {name}"),
+            None => format!("127.0.0.1 localhost {}", self.id),
+        };
+        format!("{own_names}\n::1 localhost\n")
+    }
+
     pub fn team(&self) -> &str {
         &self.recorder.team
     }

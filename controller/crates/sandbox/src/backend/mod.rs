@@ -42,8 +42,8 @@ pub use crate::{
     host::{Host, blocking_io, state_write_error},
     host_paths::{expand_home, resolve_shareable, toolchain_program},
     layout::{
-        DAEMON, DEFAULT_PIDS, HOME, LINUX_CAPABILITIES, RUN, SOCKET, SYSTEM_DIRS, hosts_file,
-        is_reserved, is_system,
+        DAEMON, DEFAULT_PIDS, HOME, LINUX_CAPABILITIES, RUN, SOCKET, SYSTEM_DIRS, is_reserved,
+        is_system, resolver_file,
     },
     snapshots::MAX_SNAPSHOT_BYTES,
     spec::{BackendSpec, Mount, Owner},
@@ -210,6 +210,11 @@ pub trait Backend: Send + Sync {
     async fn protect_mount(&self, sandbox: &SandboxContext, _plan: ProtectPlan) -> Result<()> {
         let name = sandbox.spec.backend.name();
         Err(Reason::Internal.because(format!("the backend {name} cannot mount")))
+    }
+
+    /// Has the running daemon catch connections to every port, if it did not start that way. Returns whether the backend can.
+    async fn redirect(&self, _sandbox: &SandboxContext) -> Result<bool> {
+        Ok(false)
     }
 
     /// Stops the machine, so that it starts again on the directory that has replaced its mounted one.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use sandboxctl_config::{HostPattern, NetworkSettings};
 use serde_json::{Value, json};
 
+use super::Endpoint;
+
 #[derive(Clone)]
 pub(super) struct Grant {
     /// The settings under which the connection was made.
@@ -14,35 +16,53 @@ pub(super) struct Grant {
 
 #[derive(Clone)]
 pub(super) enum Destination {
-    Host { name: String, port: u16 },
+    Host(Endpoint),
+    /// A host that is not listed, and that an operator has approved for this connection.
+    Approved(Endpoint),
+    /// A sandbox of the same group. No setting affects it.
+    Peer,
     Route(String),
 }
 
 impl Grant {
-    /// Whether the `current` settings still allow the connection, and would make it in the same way.
-    pub(super) fn is_valid_under(&self, current: &NetworkSettings) -> bool {
-        if transport_settings(&self.settings) != transport_settings(current) {
-            return false;
+    /// Like [`Self::is_valid_under`], for each change of the settings. Once an approved host is listed, its connection
+    /// depends on that, and so ends if the host is removed again.
+    pub(super) fn follow(&mut self, current: &NetworkSettings) -> bool {
+        if let Destination::Approved(endpoint) = &self.destination
+            && current.pattern_for(&endpoint.host, endpoint.port).is_some()
+        {
+            self.destination = Destination::Host(endpoint.clone());
         }
+        self.is_valid_under(current)
+    }
+
+    /// Whether the `current` settings still allow the connection, and would make it in the same way.
+    fn is_valid_under(&self, current: &NetworkSettings) -> bool {
         match &self.destination {
+            Destination::Peer => true,
+            _ if transport_settings(&self.settings) != transport_settings(current) => false,
             Destination::Route(name) => {
                 json!(self.settings.routes.get(name)) == json!(current.routes.get(name))
             }
-            Destination::Host { name, port } => {
-                for pattern in &self.settings.allow_private {
-                    let was_removed = !current.allow_private.contains(pattern);
-                    if was_removed && may_have_allowed(pattern, name, *port) {
-                        return false;
-                    }
-                }
-                listed_hosts(current).any(|pattern| pattern.admits(name, *port))
+            Destination::Host(endpoint) => {
+                current.pattern_for(&endpoint.host, endpoint.port).is_some()
+                    && self.keeps_private_access(current, endpoint)
+            }
+            Destination::Approved(endpoint) => {
+                current.ask && self.keeps_private_access(current, endpoint)
             }
         }
     }
-}
 
-pub(super) fn listed_hosts(settings: &NetworkSettings) -> impl Iterator<Item = &HostPattern> {
-    settings.allow.iter().chain(&settings.allow_private)
+    fn keeps_private_access(&self, current: &NetworkSettings, endpoint: &Endpoint) -> bool {
+        for pattern in &self.settings.allow_private {
+            let was_removed = !current.allow_private.contains(pattern);
+            if was_removed && may_have_allowed(pattern, &endpoint.host, endpoint.port) {
+                return false;
+            }
+        }
+        true
+    }
 }
 
 /// The settings that decide how a connection is made, as opposed to whether it may be.
@@ -51,6 +71,7 @@ pub(super) fn transport_settings(settings: &NetworkSettings) -> Value {
         cluster: _,
         allow: _,
         allow_private: _,
+        ask: _,
         routes: _,
         hosts,
         upstream_proxy,
@@ -103,10 +124,10 @@ mod tests {
                 true,
             ),
         ] {
-            let destination = Destination::Host {
-                name: "db.example.com".into(),
+            let destination = Destination::Host(Endpoint {
+                host: "db.example.com".into(),
                 port: 81,
-            };
+            });
             let grant = Grant {
                 settings: Arc::new(parse(before)),
                 destination,

@@ -1,17 +1,26 @@
-//! The host's side of a sandbox's egress. The sandbox has no route: its daemon only hands over the connections that
-//! programs make to its loopback, and all HTTP is read here.
+//! The host's side of a sandbox's network. The sandbox has no route out: its daemon only announces the lookups and
+//! connections of its programs over a [`link`].
+//!
+//! A [`lookup`] is answered from the settings. A connection is plain [`tcp`], or HTTP for the [`proxy`] or for a credential
+//! [`route`]. All HTTP is read here. [`admit`] decides on each host, and each decision gets a [`record`] in the history.
 
+mod admit;
+mod ask;
 mod grant;
+mod limits;
+mod link;
+mod lookup;
 mod message;
 mod proxy;
 mod record;
 mod refusal;
 mod route;
+mod tcp;
 
 use std::{
     convert::Infallible,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use http::{Request, Response, StatusCode};
@@ -20,29 +29,27 @@ use hyper_util::rt::TokioIo;
 use reqwest::Body;
 use sandboxctl_config::NetworkSettings;
 use sandboxctl_host::{lock, net::Net, secrets::Redactor, store::Recorder};
-use sandboxd_proto::{
-    Failure, Reason, Result,
-    daemon::{ListenRequest, ListenResponse, carry_request::Step},
-};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use sandboxd_proto::{Failure, Reason, Result, pipe::Pipe};
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+pub use self::{admit::Endpoint, ask::ConnectionApprover, refusal::Refusal};
 use self::{
-    grant::{Grant, listed_hosts, transport_settings},
+    ask::PendingApprovals,
+    grant::{Grant, transport_settings},
+    limits::Limits,
     proxy::ProxyTarget,
     refusal::RefusalLog,
 };
-pub use self::{proxy::Endpoint, refusal::Refusal};
-use crate::{Daemon, host::Host, lifecycle::State, with_daemon_timeout};
+use crate::{Spec, host::Host, lifecycle::State};
 
-/// Further connections wait until one ends.
-const MAX_CONNECTIONS: usize = 256;
 const MAX_HTTP_BUFFER_BYTES: usize = 256 << 10;
-const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// One sandbox's HTTP proxy and credential routes.
+/// All of one sandbox's traffic passes through its gateway.
 pub struct Gateway {
     recorder: Recorder,
+    sandbox_name: String,
+    group: Option<String>,
     host: Arc<Host>,
     /// Each request is judged by the current settings, and each open connection watches them.
     settings: watch::Sender<Arc<NetworkSettings>>,
@@ -50,7 +57,8 @@ pub struct Gateway {
     state: watch::Receiver<State>,
     net: Mutex<Option<Arc<Net>>>,
     refusals: Mutex<RefusalLog>,
-    connection_slots: Arc<Semaphore>,
+    pending_approvals: Mutex<PendingApprovals>,
+    pub(crate) limits: Limits,
     accept_task: Mutex<Option<AbortOnDropHandle<()>>>,
     /// Ends every connection, even one whose server stays silent.
     pub(crate) closed: CancellationToken,
@@ -60,27 +68,31 @@ impl Gateway {
     pub(crate) fn new(
         recorder: Recorder,
         host: Arc<Host>,
-        settings: NetworkSettings,
+        sandbox_name: &str,
+        spec: &Spec,
         state: watch::Receiver<State>,
     ) -> Self {
         Self {
             recorder,
+            sandbox_name: sandbox_name.to_owned(),
+            group: spec.group.clone(),
             host,
-            settings: watch::Sender::new(Arc::new(settings)),
+            settings: watch::Sender::new(Arc::new(spec.network.clone())),
             state,
             net: Mutex::default(),
             refusals: Mutex::default(),
-            connection_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            pending_approvals: Mutex::default(),
+            limits: Limits::default(),
             accept_task: Mutex::default(),
             closed: CancellationToken::new(),
         }
     }
 
-    fn settings(&self) -> Arc<NetworkSettings> {
+    pub(crate) fn settings(&self) -> Arc<NetworkSettings> {
         self.settings.borrow().clone()
     }
 
-    /// Closes the connections that `settings` do not allow. The daemon's variables follow at the next [`Self::listen`].
+    /// Closes the connections that `settings` do not allow. The daemon's variables follow when it next listens.
     pub(crate) fn set_settings(&self, settings: NetworkSettings) {
         let mut net = lock(&self.net);
         if transport_settings(&settings) != transport_settings(&self.settings()) {
@@ -108,8 +120,9 @@ impl Gateway {
         self.has_proxy() || !self.settings().routes.is_empty()
     }
 
-    pub(crate) fn has_proxy(&self) -> bool {
-        listed_hosts(&self.settings()).next().is_some()
+    fn has_proxy(&self) -> bool {
+        let settings = self.settings();
+        settings.ask || self.group.is_some() || settings.listed_hosts().next().is_some()
     }
 
     /// The requests that the gateway has refused since `start`, oldest first.
@@ -117,53 +130,9 @@ impl Gateway {
         lock(&self.refusals).since(start)
     }
 
-    /// Listens, if the sandbox has any egress.
-    pub(crate) async fn open(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
-        if self.is_open() {
-            self.listen(daemon).await
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Has the daemon listen, and serves the connections that it hands over. Commands that start afterwards get the
-    /// proxy and route variables of the current settings.
-    pub(crate) async fn listen(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
-        let settings = self.settings();
-        // If the CA file is gone, each connection reports that, and the sandbox must still start.
-        let certificates = match self.net() {
-            Ok(net) => net.certificates().to_owned(),
-            Err(_) => Default::default(),
-        };
-        let request = ListenRequest {
-            proxy: listed_hosts(&settings).next().is_some(),
-            direct: direct_hosts(&settings),
-            routes: settings
-                .routes
-                .iter()
-                .map(|(name, route)| route.variable(name))
-                .collect(),
-            certificates,
-        };
-        let listen = async {
-            let mut events = daemon.tunnels().listen(request).await?.into_inner();
-            // The first message confirms that the daemon is listening.
-            events.message().await?;
-            Ok::<_, tonic::Status>(events)
-        };
-        let mut events = with_daemon_timeout(RESPONSE_TIMEOUT, listen).await??;
-        let daemon = daemon.clone();
-        let gateway = self.clone();
-        let accept = async move {
-            while let Ok(Some(incoming)) = events.message().await {
-                let Ok(slot) = gateway.connection_slots.clone().acquire_owned().await else {
-                    return;
-                };
-                gateway.spawn(gateway.clone().serve(daemon.clone(), incoming, slot));
-            }
-        };
-        *lock(&self.accept_task) = Some(AbortOnDropHandle::new(tokio::spawn(accept)));
-        Ok(())
+    async fn connection_slot(&self) -> Result<OwnedSemaphorePermit> {
+        let slot = self.limits.connection_slots.clone().acquire_owned().await;
+        slot.map_err(|error| Reason::Internal.because(error.to_string()))
     }
 
     /// A redactor for the response to a request that carried the secrets named in `sent`, and the upstream proxy's
@@ -181,6 +150,8 @@ impl Gateway {
 
     /// Runs `work` in a task that ends when the sandbox is suspended or the gateway is closed.
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        // Unboxed, each wrapper below would hold another copy of it.
+        let work = Box::pin(work);
         let mut state = self.state.clone();
         let until_suspended = async move {
             tokio::select! {
@@ -197,23 +168,13 @@ impl Gateway {
     }
 
     /// Serves HTTP on one connection, until it ends or the settings no longer allow it.
-    async fn serve(
-        self: Arc<Self>,
-        daemon: Daemon,
-        incoming: ListenResponse,
-        slot: OwnedSemaphorePermit,
-    ) {
-        let open_tunnel = daemon.open_tunnel(Step::Connection(incoming.connection), Some(slot));
-        let Ok(Ok(pipe)) = tokio::time::timeout(RESPONSE_TIMEOUT, open_tunnel).await else {
-            return;
-        };
+    async fn serve_http(self: &Arc<Self>, pipe: Pipe, route: &str) {
         // Subscribed before the first request, so that no change after its admission is missed.
         let mut settings = self.settings.subscribe();
         let latest_grant = Mutex::new(None::<Grant>);
         let service = service_fn(|request| async {
-            let response = self
-                .handle_request(&incoming.route, request, &latest_grant)
-                .await;
+            self.limits.requests.wait().await;
+            let response = self.handle_request(route, request, &latest_grant).await;
             Ok::<_, Infallible>(response)
         });
         let connection = http1::Builder::new()
@@ -223,8 +184,8 @@ impl Gateway {
         let revoked = async {
             while settings.changed().await.is_ok() {
                 let current = self.settings();
-                if let Some(grant) = &*lock(&latest_grant)
-                    && !grant.is_valid_under(&current)
+                if let Some(grant) = &mut *lock(&latest_grant)
+                    && !grant.follow(&current)
                 {
                     return;
                 }
@@ -240,7 +201,7 @@ impl Gateway {
 
     /// Answers one request. `route` is the variable of the route that was dialled, or empty for the proxy.
     async fn handle_request(
-        &self,
+        self: &Arc<Self>,
         route: &str,
         request: Request<Incoming>,
         latest_grant: &Mutex<Option<Grant>>,
@@ -260,28 +221,23 @@ impl Gateway {
 
     /// Makes the error response for `failure`, and remembers it for [`Self::refused_since`].
     fn refuse(&self, failure: Failure, endpoint: Option<Endpoint>) -> Response<Body> {
-        let failure = self.recorder.secrets.redactor().failure(failure);
+        let failure = self.note_refusal(failure, endpoint);
         let mut response = Response::new(format!("{failure}\n").into());
         *response.status_mut() = match failure.reason {
             Reason::Denied | Reason::BlockedAddress => StatusCode::FORBIDDEN,
             Reason::InvalidInput => StatusCode::BAD_REQUEST,
             _ => StatusCode::BAD_GATEWAY,
         };
-        lock(&self.refusals).push(failure, endpoint);
         response
     }
-}
 
-/// The loopback names that bypass the proxy. Loopback is the sandbox's own, unless the operator has listed the host's
-/// under that name.
-fn direct_hosts(settings: &NetworkSettings) -> Vec<String> {
-    let mut direct = Vec::new();
-    for name in ["127.0.0.1", "localhost", "::1"] {
-        let is_listed =
-            listed_hosts(settings).any(|pattern| pattern.host.trim_matches(['[', ']']) == name);
-        if !is_listed {
-            direct.push(name.to_owned());
+    /// Remembers a failure for [`Self::refused_since`], and returns it as the sandbox may see it.
+    fn note_refusal(&self, mut failure: Failure, endpoint: Option<Endpoint>) -> Failure {
+        if let (Reason::BlockedAddress, Some(endpoint)) = (failure.reason, &endpoint) {
+            failure = failure.hint(self.private_hint(&endpoint.host, endpoint.port));
         }
+        let failure = self.recorder.secrets.redactor().failure(failure);
+        lock(&self.refusals).push(failure.clone(), endpoint);
+        failure
     }
-    direct
 }

@@ -1,35 +1,25 @@
 //! The HTTP and CONNECT proxy.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use http::{Method, Request, Response, header};
-use hyper::body::Incoming;
+use http::{HeaderValue, Method, Request, Response, Uri, header};
+use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use reqwest::{Body, Url};
-use sandboxctl_config::{HostPattern, NetworkSettings};
+use sandboxctl_config::HostPattern;
 use sandboxctl_host::{
     lock, net,
     net::{Encoding, Guard},
 };
-use sandboxd_proto::{Failure, Reason, Result, pipe};
-use tokio::net::TcpStream;
+use sandboxd_proto::{Reason, Result};
 
 use super::{
-    Gateway,
-    grant::{Destination, Grant, listed_hosts},
+    Endpoint, Gateway, MAX_HTTP_BUFFER_BYTES,
+    admit::guard,
+    grant::Grant,
     message::{is_trace, mask_response, strip_hop_by_hop},
-    record::ConnectionRecord,
 };
-
-/// The ports that a host pattern without a port allows.
-pub(super) const WEB_PORTS: [u16; 2] = [80, 443];
-
-/// The host and port that a proxy request is for.
-#[derive(Clone)]
-pub struct Endpoint {
-    pub host: String,
-    pub port: u16,
-}
+use crate::{InUse, Sandbox};
 
 pub(super) struct ProxyTarget {
     pub endpoint: Endpoint,
@@ -67,72 +57,79 @@ impl ProxyTarget {
 impl Gateway {
     /// Serves a proxy request, and sets `latest_grant` to what allows it.
     pub(super) async fn proxy(
-        &self,
+        self: &Arc<Self>,
         target: ProxyTarget,
         request: Request<Incoming>,
         latest_grant: &Mutex<Option<Grant>>,
     ) -> Result<Response<Body>> {
-        let settings = self.settings();
-        let guard = Guard::new("network.allow_private", &settings.allow_private);
-        let Endpoint { host, port } = target.endpoint;
-        let summary = match target.url {
-            Some(_) => format!("{} {host}:{port}", request.method()),
-            None => format!("{host}:{port}"),
+        let ProxyTarget { endpoint, url } = target;
+        let summary = match url {
+            Some(_) => format!("{} {endpoint}", request.method()),
+            None => endpoint.to_string(),
         };
-        let mut record = self.admit(&settings, &guard, &summary, &host, port)?;
-        let grant = Grant {
-            settings: settings.clone(),
-            destination: Destination::Host {
-                name: host.clone(),
-                port,
-            },
-        };
-        *lock(latest_grant) = Some(grant.clone());
+        let mut admission = self.admit(&endpoint, &summary).await?;
+        *lock(latest_grant) = Some(admission.grant.clone());
 
-        if let Some(url) = target.url {
-            let response = record.end_on_error(self.forward_http(url, request, &guard).await)?;
-            record.end_ok(response.status().as_str());
+        if let Some(url) = url {
+            let guard = guard(&admission.grant.settings);
+            let response = match &admission.peer {
+                Some(peer) => self.forward_to_peer(peer, endpoint.port, request).await,
+                None => self.forward_http(url, request, &guard).await,
+            };
+            let response = admission.record.end_on_error(response)?;
+            admission.record.end_ok(response.status().as_str());
             return Ok(response);
         }
-        let net = record.end_on_error(self.net())?;
-        let server = record.end_on_error(net.connect(&host, port, &guard).await)?;
-        self.spawn_tunnel(request, server, grant, record);
+        let server = self.connect(&endpoint, &mut admission).await?;
+        let gateway = self.clone();
+        self.spawn(async move {
+            if let Ok(client) = hyper::upgrade::on(request).await {
+                gateway.relay(TokioIo::new(client), server, admission).await;
+            }
+        });
         Ok(Response::new(Body::default()))
     }
 
-    /// Copies bytes between the client of a CONNECT and `server`, until one of them closes or `grant` is revoked.
-    fn spawn_tunnel(
+    async fn forward_to_peer(
         &self,
-        request: Request<Incoming>,
-        mut server: TcpStream,
-        grant: Grant,
-        mut record: ConnectionRecord,
-    ) {
-        let mut settings = self.settings.subscribe();
+        peer: &Arc<Sandbox>,
+        port: u16,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<Body>> {
+        let failure = |error| {
+            let hostname = peer.context.hostname();
+            Reason::Unavailable.because(format!("the request to {hostname}:{port} failed: {error}"))
+        };
+        let pipe = peer.accept_from_group(port).await?;
+        let (mut sender, connection) = http1::Builder::new()
+            .max_buf_size(MAX_HTTP_BUFFER_BYTES)
+            .handshake(TokioIo::new(pipe))
+            .await
+            .map_err(failure)?;
+        let in_use = InUse::new(peer.clone());
         self.spawn(async move {
-            let Ok(client) = hyper::upgrade::on(request).await else {
-                return;
-            };
-            let joined = tokio::select! {
-                biased;
-                _ = settings.wait_for(|current| !grant.is_valid_under(current)) => None,
-                joined = pipe::join(TokioIo::new(client), &mut server) => Some(joined),
-            };
-            // A zero linger resets the connection, so that the server can tell a cut from a clean end.
-            match joined {
-                Some(Ok((sent, received))) => {
-                    record.end_ok(&format!("{sent} bytes out, {received} in"))
-                }
-                Some(Err(error)) => {
-                    let _ = server.set_zero_linger();
-                    record.end_ok(&format!("ended: {}", error.kind()));
-                }
-                None => {
-                    let _ = server.set_zero_linger();
-                    record.end_ok("closed: no longer allowed");
-                }
-            }
+            let _in_use = in_use;
+            let _ = connection.await;
         });
+
+        // A server expects only the path, with the host in a header.
+        let uri = std::mem::take(request.uri_mut());
+        *request.uri_mut() = uri
+            .path_and_query()
+            .cloned()
+            .map(Uri::from)
+            .unwrap_or_default();
+        let mut headers = strip_hop_by_hop(std::mem::take(request.headers_mut()));
+        if let Some(Ok(host)) = uri
+            .authority()
+            .map(|host| HeaderValue::from_str(host.as_str()))
+        {
+            headers.insert(header::HOST, host);
+        }
+        *request.headers_mut() = headers;
+        let mut response = sender.send_request(request).await.map_err(failure)?;
+        *response.headers_mut() = strip_hop_by_hop(std::mem::take(response.headers_mut()));
+        Ok(response.map(Body::wrap))
     }
 
     async fn forward_http(
@@ -166,45 +163,5 @@ impl Gateway {
         let mut response = Response::from(upstream);
         *response.headers_mut() = strip_hop_by_hop(std::mem::take(response.headers_mut()));
         Ok(response)
-    }
-
-    /// Records the request, and refuses it unless its host is listed. An unlisted host is not even resolved, because the
-    /// DNS query itself could carry data out.
-    fn admit(
-        &self,
-        settings: &NetworkSettings,
-        guard: &Guard,
-        summary: &str,
-        host: &str,
-        port: u16,
-    ) -> Result<ConnectionRecord> {
-        let pattern = listed_hosts(settings).find(|pattern| pattern.admits(host, port));
-        let rule = pattern.map(|pattern| format!("network {pattern}"));
-        let mut record = self.record("connect", summary, rule)?;
-        if pattern.is_some() {
-            return Ok(record);
-        }
-        // `--allow-host` would not help with a private address, so that error comes first.
-        record.end_on_error(guard.check_name(host, port))?;
-        record.end_on_error(Err(self.unlisted_error(host, port)))
-    }
-
-    fn unlisted_error(&self, host: &str, port: u16) -> Failure {
-        let pattern = HostPattern {
-            host: host.into(),
-            subdomains: false,
-            port: if WEB_PORTS.contains(&port) {
-                None
-            } else {
-                Some(port)
-            },
-        };
-        let hint = format!(
-            "the operator can allow it with `sandboxctl update {} --allow-host {pattern}`",
-            self.recorder.sandbox
-        );
-        Reason::Denied
-            .because(format!("{pattern} is not an allowed host"))
-            .hint(hint)
     }
 }

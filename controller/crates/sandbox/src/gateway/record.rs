@@ -1,34 +1,75 @@
 //! The history entry of a request that passes through the gateway.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use sandboxctl_host::{
     principal::Principal,
     store::{Entry, Status},
 };
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 
 use super::Gateway;
 use crate::host::Host;
 
 impl Gateway {
-    /// Saves the entry before anything is sent, so that no traffic goes unrecorded. `rule` is the rule that allows the
-    /// request, or `None` if it is denied.
-    pub(super) fn record(
+    /// Saves the entry of a request that `rule` allows, before anything is sent. So no traffic goes unrecorded.
+    pub(super) async fn record(
         &self,
         tool: &str,
         summary: &str,
-        rule: Option<String>,
+        rule: String,
     ) -> Result<ConnectionRecord> {
+        self.limits.allowed.wait().await;
+        let mut entry = self.new_entry(tool, summary, "allow")?;
+        entry.rule = Some(rule);
+        self.save(entry)
+    }
+
+    /// Saves the entry of a request for approval.
+    pub(super) fn record_pending(&self, summary: &str) -> Result<ConnectionRecord> {
+        let mut entry = self.new_entry("connect", summary, "ask")?;
+        entry.status = Status::Pending;
+        entry.decided_by = None;
+        self.save(entry)
+    }
+
+    /// In a flood, most refusals are only counted, and the next entry has their number.
+    pub(super) fn record_refusal(
+        &self,
+        tool: &str,
+        summary: &str,
+        failure: &Failure,
+    ) -> Result<()> {
+        let unrecorded = &self.limits.unrecorded_refusals;
+        if !self.limits.refused.try_take() {
+            unrecorded.fetch_add(1, Ordering::Relaxed);
+            return Ok(());
+        }
+        let outcome = match unrecorded.swap(0, Ordering::Relaxed) {
+            0 => failure.message.clone(),
+            count => format!(
+                "{} ({count} earlier refusals were not recorded)",
+                failure.message
+            ),
+        };
+        let mut entry = self.new_entry(tool, summary, "deny")?;
+        entry.end(Status::Denied, &outcome);
+        self.host.store.save(&entry)
+    }
+
+    fn new_entry(&self, tool: &str, summary: &str, decision: &'static str) -> Result<Entry> {
         let principal = Principal {
             title: Some("sandbox"),
             ..Principal::default()
         };
         let mut entry = self.recorder.call(&principal, tool, "{}")?;
         entry.summarize(summary);
-        entry.decision = Some(if rule.is_some() { "allow" } else { "deny" });
+        entry.decision = Some(decision);
         entry.decided_by = Some("policy".into());
-        entry.rule = rule;
+        Ok(entry)
+    }
+
+    fn save(&self, entry: Entry) -> Result<ConnectionRecord> {
         self.host.store.save(&entry)?;
         Ok(ConnectionRecord {
             entry,
@@ -39,7 +80,7 @@ impl Gateway {
 
 /// A connection's entry in the history. Dropping this saves the entry's final state.
 pub(super) struct ConnectionRecord {
-    entry: Entry,
+    pub entry: Entry,
     host: Arc<Host>,
 }
 
@@ -64,7 +105,7 @@ impl ConnectionRecord {
 
 impl Drop for ConnectionRecord {
     fn drop(&mut self) {
-        if self.entry.status == Status::Running {
+        if matches!(self.entry.status, Status::Running | Status::Pending) {
             self.entry.end(Status::Error, "cut off");
         }
         if let Err(failure) = self.host.store.save(&self.entry) {

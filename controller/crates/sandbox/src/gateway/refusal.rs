@@ -2,13 +2,14 @@
 
 use std::{collections::VecDeque, time::Instant};
 
+use sandboxctl_config::WEB_PORTS;
 use sandboxd_proto::{Failure, Reason};
 
-use super::proxy::{Endpoint, WEB_PORTS};
+use super::Endpoint;
 
 const MAX_REFUSALS: usize = 20;
 
-/// A request that the gateway answered with an error of its own.
+/// A request that the gateway answered with an error of its own, or that waits for approval.
 #[derive(Clone)]
 pub struct Refusal {
     /// `None` for a request to a route, and for a malformed one.
@@ -16,6 +17,8 @@ pub struct Refusal {
     pub reason: Reason,
     /// The cause and the hint, with secrets redacted.
     pub message: String,
+    /// The approval that the request waits for.
+    approval_id: Option<String>,
 }
 
 impl Refusal {
@@ -41,6 +44,19 @@ pub(super) struct RefusalLog(VecDeque<(Instant, Refusal)>);
 
 impl RefusalLog {
     pub(super) fn push(&mut self, failure: Failure, endpoint: Option<Endpoint>) {
+        self.add(failure, endpoint, None);
+    }
+
+    pub(super) fn push_pending(&mut self, note: Failure, approval_id: String) {
+        self.add(note, None, Some(approval_id));
+    }
+
+    pub(super) fn remove_pending(&mut self, approval_id: &str) {
+        self.0
+            .retain(|(_, refusal)| refusal.approval_id.as_deref() != Some(approval_id));
+    }
+
+    fn add(&mut self, failure: Failure, endpoint: Option<Endpoint>, approval_id: Option<String>) {
         let message = match failure.hint {
             Some(hint) => format!("{}: {hint}", failure.message),
             None => failure.message,
@@ -50,6 +66,7 @@ impl RefusalLog {
             endpoint,
             reason: failure.reason,
             message,
+            approval_id,
         };
         self.0.push_back((Instant::now(), refusal));
         if self.0.len() > MAX_REFUSALS {

@@ -50,7 +50,9 @@ impl Gateway {
             destination: Destination::Route(name.clone()),
         });
         let summary = format!("{name}: {} {}", request.method(), request.uri().path());
-        let mut record = self.record("route", &summary, Some(format!("route {name}")))?;
+        let mut record = self
+            .record("route", &summary, format!("route {name}"))
+            .await?;
         let response = record.end_on_error(self.send_with_credentials(route, request).await)?;
         record.end_ok(response.status().as_str());
         Ok(response)

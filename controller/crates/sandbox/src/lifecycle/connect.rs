@@ -238,7 +238,10 @@ impl Sandbox {
             self.stop_daemon_or_warn().await;
             return Err(failure);
         }
-        self.gateway.open(&daemon).await?;
+        // Even a sandbox with no network reports what it was refused, unless its network is not ours to watch.
+        if self.gateway.is_open() || !self.capabilities().external_daemon {
+            self.open_gateway(&daemon).await?;
+        }
         // Commands expect the desktop to run. A failure shows at `create`, and at each use of the desktop.
         let has_desktop = lock(&self.settings).spec.tools.options.computer;
         if has_desktop && !self.life().paused {

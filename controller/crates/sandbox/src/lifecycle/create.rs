@@ -19,8 +19,9 @@ use serde_json::json;
 use super::{Event, Life, Origin, lease::count_active};
 use crate::{
     Sandbox, Sandboxes, SetupError, Spec,
+    allowed_hosts::{check_reachable, parse_hosts},
     backend::MachineSource,
-    labels,
+    group, labels,
     request::{DEFAULT_PROFILE, SandboxRequest},
     sandboxes::SandboxMap,
     snapshots::Snapshot,
@@ -161,7 +162,8 @@ impl Sandboxes {
         }
         let id = new_id(6)?;
         let resolve = Box::pin(merged.resolve_spec(&id, &self.host, progress));
-        let spec = unless_cancelled(resolve, &mut cancelled).await?;
+        let mut spec = unless_cancelled(resolve, &mut cancelled).await?;
+        spec.name_in_group(&id, identity.name.as_deref());
 
         let Reserved { sandbox, warm } = loop {
             let failure = match self.reserve_from_pool_or_new(&id, &spec, &identity, &merged) {
@@ -244,8 +246,11 @@ impl Sandboxes {
             )?,
         };
         self.host.look_for_engine(principal, &request, &mut profile);
+        let allow = parse_hosts(&request.allow_hosts)?;
+        let allow_private = parse_hosts(&request.allow_private)?;
         let mut merged =
             SandboxRequest::new(principal, request, profile, &*self.host.tool_validator)?;
+        check_reachable(&merged.spec.network, &allow, &allow_private)?;
         merged.complete_host_env(&self.host);
         (options.validate_tools)(merged.unresolved_spec(), &merged.machine.origins)?;
         if let Some(snapshot) = snapshot {
@@ -307,6 +312,7 @@ impl Sandboxes {
         let sandbox = Arc::new(Sandbox::load(self.host.clone(), &row)?);
         let mut all = lock(&self.all);
         check_name_and_limits(&all, identity, max_sandboxes)?;
+        group::check_hostnames(&all, &identity.team, spec)?;
         self.store.put_sandbox(&row)?;
         all.insert(row.id, sandbox.clone());
         Ok(sandbox)

@@ -3,18 +3,22 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use sandboxctl_host::{id::new_id, lock, principal::Principal};
+use sandboxctl_host::{
+    id::new_id,
+    lock,
+    principal::{Principal, Role},
+};
 use sandboxd_proto::{
     Result,
     controller::{ForkRequest, Lifetimes},
 };
 
 use super::{Identity, Life, Origin, create::too_many_sandboxes, lease::count_active};
-use crate::{Sandbox, Sandboxes, backend::MachineSource, snapshots::Snapshot};
+use crate::{Sandbox, Sandboxes, backend::MachineSource, rights, snapshots::Snapshot};
 
 impl Sandboxes {
-    /// Creates all the forks or none. Each has the original's current files and settings, but not its lease. A mounted directory
-    /// is copied.
+    /// Creates all the forks or none. Each has the original's current files and settings, but not its lease or its host
+    /// name. A mounted directory is copied.
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = original.id))]
     pub async fn fork(
         self: &Arc<Self>,
@@ -23,6 +27,10 @@ impl Sandboxes {
         request: ForkRequest,
     ) -> Result<Vec<Arc<Sandbox>>> {
         let _snapshotting = original.begin_snapshot();
+        if original.spec.group.is_some() && principal.role < Role::Operator {
+            let profile = sandboxctl_config::load(&self.host.home.config, &original.spec.profile)?;
+            rights::check_may_join_group(principal, &profile)?;
+        }
         let count = request.count.max(1);
         let max_sandboxes = self.max_sandboxes()?;
         // The last fork has the longest name.
@@ -68,6 +76,7 @@ impl Sandboxes {
     ) -> Result<Arc<Sandbox>> {
         let id = new_id(6)?;
         let mut spec = snapshot.spec.clone();
+        spec.name_in_group(&id, identity.name.as_deref());
         if let Some(settings) = snapshot.backend.fork_settings(&id)? {
             spec.machine.backend = settings;
         }

@@ -3,20 +3,21 @@
 use std::{future::pending, pin::pin, sync::Arc};
 
 use futures_util::{FutureExt, future::join};
-use sandboxctl_config::{Origins, Profile};
+use sandboxctl_config::{HostPattern, Origins, Profile};
 use sandboxctl_host::{
     home::Home, lock, principal::Principal, progress::ProgressReporter, secrets::Vault,
     store::Store,
 };
+use sandboxctl_policy::Answer;
 use sandboxd_proto::{
     Reason, Result,
-    controller::{CreateRequest, Lifetimes},
+    controller::{Approval, CreateRequest, Lifetimes},
 };
 
 use super::state::Phase;
 use crate::{
-    Backends, CreateOptions, CreateOutcome, EmbeddedDaemon, Sandbox, Sandboxes, SetupError,
-    ToolSettings, ToolValidator,
+    Backends, ConnectionApprover, CreateOptions, CreateOutcome, EmbeddedDaemon, Sandbox, Sandboxes,
+    SetupError, ToolSettings, ToolValidator,
     backend::{async_trait, fake::Fake},
 };
 
@@ -43,6 +44,15 @@ impl ToolValidator for NoTools {
     }
 }
 
+struct NoOperator;
+
+#[async_trait]
+impl ConnectionApprover for NoOperator {
+    async fn approve(&self, _: &str, _: Approval, _: HostPattern) -> Result<(Answer, String)> {
+        pending().await
+    }
+}
+
 struct Rig {
     sandboxes: Arc<Sandboxes>,
     fake: Fake,
@@ -58,7 +68,14 @@ fn open(directory: &tempfile::TempDir, backends: Backends) -> Result<Arc<Sandbox
     .prepare()?;
     let store = Arc::new(Store::open(&home.state, |_| {})?);
     let vault = Arc::new(Vault::new(&home.state, false));
-    Sandboxes::open(home, store, vault, backends, Arc::new(NoTools))
+    Sandboxes::open(
+        home,
+        store,
+        vault,
+        backends,
+        Arc::new(NoTools),
+        Arc::new(NoOperator),
+    )
 }
 
 impl Rig {

@@ -21,6 +21,10 @@ pub struct Forge {
 }
 
 impl Forge {
+    pub fn has_host(&self, host: &str) -> bool {
+        self.url.host_str() == Some(host)
+    }
+
     pub fn new(settings: &GitSettings) -> Result<Self> {
         let kind = settings.forge;
         let url = match (&settings.forge_url, kind) {

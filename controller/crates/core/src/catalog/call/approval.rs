@@ -9,7 +9,7 @@ use sandboxd_proto::{Reason, Result, controller::Approval};
 use sha2::{Digest, Sha256};
 
 use super::{Call, with_step_timeout};
-use crate::approvals;
+use crate::approvals::{self, Always};
 
 impl Call<'_> {
     /// Shows the call to an operator, and waits for the answer. All that the operator sees is redacted.
@@ -56,7 +56,12 @@ impl Call<'_> {
 
         let already_waited = Duration::from_millis((now_ms() - asked_ms).max(0) as u64);
         let queue = self.request.approvals;
-        let question = queue.ask(&self.entry.team, approval.clone(), arguments.len(), rules);
+        let question = queue.ask(
+            &self.entry.team,
+            approval.clone(),
+            arguments.len(),
+            Always::Rules(rules),
+        );
         let waiting_since = Instant::now();
         self.request.caller.asking(approval);
         let (answer, decided_by) = question

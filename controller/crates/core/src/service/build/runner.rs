@@ -8,9 +8,7 @@ use sandboxctl_config::{self as config, BackendName, Profile, SandboxSettings};
 use sandboxctl_host::principal::Principal;
 use sandboxctl_images::Image;
 use sandboxctl_layers::{Holder, Stack};
-use sandboxctl_sandbox::{
-    CommandEvent, Endpoint, InUse, Refusal, Sandbox, describe_exit, parse_hosts,
-};
+use sandboxctl_sandbox::{CommandEvent, InUse, Refusal, Sandbox, describe_exit, parse_hosts};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{BuildOptions, BuildResponse, CreateRequest, build_response::Event},
@@ -163,15 +161,13 @@ impl SandboxRunner {
             match sandbox.gateway.refused_since(start).into_iter().next() {
                 Some(Refusal {
                     reason: Reason::Denied,
-                    endpoint: Some(Endpoint { host, port }),
+                    endpoint: Some(endpoint),
                     ..
                 }) => failure.hint(format!(
-                    "it was not allowed to connect; add --allow-host {host}:{port}"
+                    "it was not allowed to connect; add --allow-host {}",
+                    endpoint.pattern()
                 )),
                 Some(refusal) => failure.hint(refusal.message),
-                None if self.profile.network.is_none() && self.allow_hosts.is_empty() => {
-                    failure.hint("if it needs the network, add --allow-host HOST")
-                }
                 None => failure,
             },
         )

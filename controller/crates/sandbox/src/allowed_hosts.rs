@@ -1,0 +1,224 @@
+//! The hosts that options add to a sandbox's network, or remove from it.
+
+use std::sync::Arc;
+
+use sandboxctl_config::{HostPattern, NetworkSettings, WEB_PORTS};
+use sandboxctl_host::{
+    lock,
+    net::{Guard, HOST_LOOPBACK_NAME, is_loopback},
+    principal::{Principal, Role},
+};
+use sandboxd_proto::{Failure, Reason, Result, controller::UpdateRequest};
+
+use crate::{Sandbox, Sandboxes, group};
+
+pub fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
+    let mut patterns = Vec::new();
+    for host in hosts {
+        let invalid = |expected_form| {
+            Reason::Setup
+                .because(format!("{host:?} is not a host"))
+                .hint(expected_form)
+        };
+        patterns.push(host.parse().map_err(invalid)?);
+    }
+    Ok(patterns)
+}
+
+/// Refuses hosts from options that would give no access under `network`, which already lists them.
+pub(crate) fn check_reachable(
+    network: &NetworkSettings,
+    allow: &[HostPattern],
+    allow_private: &[HostPattern],
+) -> Result<()> {
+    for pattern in allow.iter().chain(allow_private) {
+        if is_loopback(&pattern.host) && pattern.host != HOST_LOOPBACK_NAME {
+            let of_host = HostPattern {
+                host: HOST_LOOPBACK_NAME.into(),
+                subdomains: false,
+                port: pattern.port,
+            };
+            return Err(Reason::InvalidInput
+                .because(format!("in a sandbox, {} is the sandbox itself", pattern.host))
+                .hint(format!(
+                    "to reach a server on this machine, use `--allow-private {of_host}`, and connect to that name"
+                )));
+        }
+    }
+    let guard = Guard::new("", &network.allow_private);
+    for pattern in allow {
+        let port = pattern.port.unwrap_or(WEB_PORTS[0]);
+        if let Err(failure) = guard.check_name(&pattern.host, port) {
+            return Err(Reason::InvalidInput
+                .because(failure.message)
+                .hint(format!("use `--allow-private {pattern}`")));
+        }
+    }
+    Ok(())
+}
+
+/// A change to the hosts that a sandbox may reach.
+pub struct HostChanges {
+    allow: Vec<HostPattern>,
+    allow_private: Vec<HostPattern>,
+    remove: Vec<HostPattern>,
+}
+
+impl HostChanges {
+    /// Refuses a principal that may not make the changes.
+    pub fn requested(principal: &Principal, request: &UpdateRequest) -> Result<Self> {
+        if !request.allow_hosts.is_empty() {
+            principal.require_role(Role::Operator, "allow hosts")?;
+        }
+        if !request.remove_hosts.is_empty() {
+            principal.require_role(Role::Operator, "remove hosts")?;
+        }
+        if !request.allow_private.is_empty() {
+            principal.require_host_owner("allow private hosts")?;
+        }
+        Ok(Self {
+            allow: parse_hosts(&request.allow_hosts)?,
+            allow_private: parse_hosts(&request.allow_private)?,
+            remove: parse_hosts(&request.remove_hosts)?,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.allow.is_empty() && self.allow_private.is_empty() && self.remove.is_empty()
+    }
+
+    fn summary(&self) -> String {
+        let mut parts = Vec::new();
+        for (verb, patterns) in [
+            ("remove", &self.remove),
+            ("allow", &self.allow),
+            ("allow private", &self.allow_private),
+        ] {
+            if !patterns.is_empty() {
+                parts.push(format!("{verb} {}", join(patterns)));
+            }
+        }
+        parts.join("; ")
+    }
+}
+
+impl Sandboxes {
+    /// Makes all of the changes or none. Connections that are no longer allowed are closed.
+    pub async fn change_hosts(
+        &self,
+        principal: &Principal,
+        sandbox: &Arc<Sandbox>,
+        changes: &HostChanges,
+    ) -> Result<()> {
+        if !sandbox.spec.has_files() {
+            return Err(Reason::Setup
+                .because(format!(
+                    "{} runs no programs, so it has no network",
+                    sandbox.name
+                ))
+                .hint("use a profile without `sandbox = false`"));
+        }
+        for pattern in changes.allow.iter().chain(&changes.allow_private) {
+            if !pattern.subdomains && self.is_hostname_for(sandbox, &pattern.host) {
+                return Err(group::shadow_error(&pattern.host));
+            }
+        }
+        {
+            let _updating = lock(&sandbox.locks.update);
+            let mut spec = sandbox.current_spec();
+            let removed = find_listed(&spec.network, &changes.remove)?;
+            spec.remove_hosts(&removed);
+            check_gone(&spec.network, &changes.remove)?;
+            spec.add_allowed_hosts(&changes.allow);
+            spec.add_private_hosts(&changes.allow_private);
+            check_reachable(&spec.network, &changes.allow, &changes.allow_private)?;
+            self.apply_spec(principal, sandbox, &changes.summary(), spec)?;
+        }
+        sandbox.refresh_gateway().await
+    }
+
+    /// Allows a host whose connection was approved. The sandbox has its proxy already, so its daemon need not be told.
+    pub fn allow_approved_host(
+        &self,
+        principal: &Principal,
+        sandbox: &Sandbox,
+        host: HostPattern,
+    ) -> Result<()> {
+        let summary = format!("always allow {host}");
+        self.update(principal, sandbox, &summary, |spec| {
+            spec.add_allowed_hosts(&[host])
+        })
+    }
+
+    fn is_hostname_for(&self, sandbox: &Sandbox, name: &str) -> bool {
+        match &sandbox.spec.group {
+            Some(group) => self.find_in_group(sandbox.team(), group, name).is_some(),
+            None => sandbox.context.hostname() == name,
+        }
+    }
+}
+
+/// The listed patterns that `requested` names. One without a port names the same host with every port.
+fn find_listed(network: &NetworkSettings, requested: &[HostPattern]) -> Result<Vec<HostPattern>> {
+    let mut found = Vec::new();
+    for pattern in requested {
+        let count_before = found.len();
+        for listed in network.listed_hosts() {
+            if listed.host == pattern.host
+                && listed.subdomains == pattern.subdomains
+                && (pattern.port.is_none() || listed.port == pattern.port)
+            {
+                found.push(listed.clone());
+            }
+        }
+        if found.len() == count_before {
+            check_gone(network, std::slice::from_ref(pattern))?;
+            return Err(not_listed(network, pattern));
+        }
+    }
+    Ok(found)
+}
+
+/// Refuses a removal after which another pattern would still allow the host.
+fn check_gone(network: &NetworkSettings, removed: &[HostPattern]) -> Result<()> {
+    for pattern in removed {
+        // For `*.example.com`, that text itself serves as a subdomain that only a wider pattern matches.
+        let host = &HostPattern {
+            port: None,
+            ..pattern.clone()
+        }
+        .to_string();
+        let ports = match pattern.port {
+            Some(port) => [port].into(),
+            None => network.ports_of(host),
+        };
+        if let Some(wider) = ports
+            .iter()
+            .find_map(|port| network.pattern_for(host, *port))
+        {
+            return Err(Reason::InvalidInput
+                .because(format!("{wider} would still allow {pattern}"))
+                .hint(format!(
+                    "use `--remove-host '{wider}'`, and then allow the hosts that are still needed"
+                )));
+        }
+    }
+    Ok(())
+}
+
+fn not_listed(network: &NetworkSettings, pattern: &HostPattern) -> Failure {
+    let listed: Vec<_> = network.listed_hosts().cloned().collect();
+    let hint = if listed.is_empty() {
+        "the sandbox has none".to_owned()
+    } else {
+        format!("the sandbox has {}", join(&listed))
+    };
+    Reason::NotFound
+        .because(format!("{pattern} is not an allowed host"))
+        .hint(hint)
+}
+
+fn join(patterns: &[HostPattern]) -> String {
+    let names: Vec<_> = patterns.iter().map(ToString::to_string).collect();
+    names.join(", ")
+}
