@@ -179,7 +179,7 @@ mod tests {
     }
 
     #[test]
-    fn fuzz_any_datagram_gets_a_small_valid_reply_or_none() {
+    fn fuzzed_datagrams_get_a_small_valid_reply_or_none() {
         sandboxd_fuzz::run(&[QUERY, WITH_EDNS], |datagram| {
             let Some(query) = Query::parse(datagram) else {
                 return false;
