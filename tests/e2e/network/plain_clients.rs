@@ -123,9 +123,9 @@ impl Drop for StopOnDrop {
 
 #[test]
 #[ignore = "run by tests/run full"]
-fn slow_psql_queries_an_allowed_server() {
-    // PostgreSQL refuses to run as root.
-    let server_rig = Rig::ordinary();
+fn slow_psql_queries_an_allowed_server_that_the_subuid_account_runs() {
+    // PostgreSQL refuses to run as root, or as a user with no account.
+    let server_rig = Rig::with_subuids();
     let data = server_rig.directory::<&str>(&[]);
     let reserved = TcpListener::bind("127.0.0.2:0").unwrap();
     let port = reserved.local_addr().unwrap().port();

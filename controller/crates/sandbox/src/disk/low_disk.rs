@@ -165,7 +165,7 @@ async fn run_round(sandboxes: &Sandboxes, pressure: &mut Pressure, before: Suppl
     for suspect in &suspects {
         reports.push((suspect.sandbox.id.as_str(), suspect.report.clone().ok()));
     }
-    let culprits = pressure.conclude(end, began_ms, &reports);
+    let culprits = pressure.conclude(end, after.free, began_ms, &reports);
     let mut stops = Vec::new();
     for suspect in &suspects {
         if culprits.contains(&suspect.sandbox.id.as_str()) {

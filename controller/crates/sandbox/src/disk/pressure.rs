@@ -100,12 +100,13 @@ impl Pressure {
         self.free_at_start - free >= step.max(self.resource.min_growth())
     }
 
-    /// Ends the period at `supply`, with a round that began at `began_ms`. Returns the sandboxes to stop.
+    /// Ends the period at `supply`, with a round that began at `began_ms` and has left `free_now`. Returns the sandboxes to stop.
     ///
     /// `reports` has the sandboxes that ran in the period, with `None` for one that could not be measured.
     pub(super) fn conclude<'a>(
         &mut self,
         supply: Supply,
+        free_now: u64,
         began_ms: i64,
         reports: &[(&'a str, Option<LayerReport>)],
     ) -> Vec<&'a str> {
@@ -114,14 +115,15 @@ impl Pressure {
         self.free_at_last_round = supply.free;
         self.since_ms = began_ms;
         let unmeasured_before = std::mem::take(&mut self.unmeasured);
-        let is_urgent = supply.free < supply.floor / URGENT_PARTS;
+        let is_urgent = free_now < supply.floor / URGENT_PARTS;
+        let lost_in_round = supply.free.saturating_sub(free_now);
         let mut growths = Vec::new();
         for (id, report) in reports {
             if report.is_none() {
                 self.unmeasured.insert((*id).into());
             }
             let growth = match report {
-                Some(report) => self.growth(id, report, is_urgent),
+                Some(report) => self.growth(id, report, is_urgent, lost_in_round),
                 // That is just enough to be stopped, unless another sandbox explains the loss.
                 None if unmeasured_before.contains(*id) => loss.div_ceil(2),
                 None => 0,
@@ -136,9 +138,17 @@ impl Pressure {
 
     /// A changed file may have been large before, and only an earlier total can show that. So a sandbox's first measurement
     /// counts against it only if there is no time for a second.
-    fn growth(&mut self, id: &str, report: &LayerReport, is_urgent: bool) -> u64 {
+    fn growth(
+        &mut self,
+        id: &str,
+        report: &LayerReport,
+        is_urgent: bool,
+        lost_in_round: u64,
+    ) -> u64 {
         let (total, changed) = self.resource.amounts(report);
-        match self.totals.insert(id.into(), total) {
+        // The total may include what was written during the round, which the next period counts as lost.
+        let baseline = total.saturating_sub(lost_in_round);
+        match self.totals.insert(id.into(), baseline) {
             Some(before) => changed.min(total.saturating_sub(before)),
             None if is_urgent => changed,
             None => 0,
@@ -206,7 +216,7 @@ mod tests {
             };
             reports.push((*name, Some(report)));
         }
-        pressure.conclude(supply(free_mib), 0, &reports)
+        pressure.conclude(supply(free_mib), free_mib * MIB, 0, &reports)
     }
 
     #[test]
@@ -240,6 +250,27 @@ mod tests {
     }
 
     #[test]
+    fn what_a_hog_writes_while_it_is_first_measured_still_counts() {
+        let report = LayerReport {
+            bytes: 900 * MIB,
+            changed_bytes: 900 * MIB,
+            ..Default::default()
+        };
+        let reports = [("hog", Some(report))];
+        assert_eq!(
+            starting_at(400).conclude(supply(250), 0, 0, &reports),
+            ["hog"]
+        );
+        let mut pressure = starting_at(400);
+        assert!(
+            pressure
+                .conclude(supply(250), 70 * MIB, 0, &reports)
+                .is_empty()
+        );
+        assert_eq!(round(&mut pressure, 0, &[("hog", 970, 970)]), ["hog"]);
+    }
+
+    #[test]
     fn no_sandbox_is_stopped_for_what_others_wrote() {
         assert!(round(&mut starting_at(300), 10, &[("small", 5000, 40)]).is_empty());
     }
@@ -266,11 +297,18 @@ mod tests {
             ..Default::default()
         };
         let reports = [("unknown", None), ("hog", Some(hog))];
-        assert_eq!(starting_at(300).conclude(supply(0), 0, &reports), ["hog"]);
-        let mut pressure = starting_at(300);
-        assert!(pressure.conclude(supply(200), 0, &reports[..1]).is_empty());
         assert_eq!(
-            pressure.conclude(supply(100), 0, &reports[..1]),
+            starting_at(300).conclude(supply(0), 0, 0, &reports),
+            ["hog"]
+        );
+        let mut pressure = starting_at(300);
+        assert!(
+            pressure
+                .conclude(supply(200), 200 * MIB, 0, &reports[..1])
+                .is_empty()
+        );
+        assert_eq!(
+            pressure.conclude(supply(100), 100 * MIB, 0, &reports[..1]),
             ["unknown"]
         );
     }
