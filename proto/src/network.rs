@@ -14,3 +14,6 @@ pub const HOSTNAME_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 
 /// The value of `net.ipv4.tcp_syn_retries` with which a connection outlasts an approval's timeout of an hour.
 pub const SYN_RETRIES: &str = "40";
+
+/// The most ports of a member of its group that a sandbox without the redirect listens on.
+pub const MAX_PEER_PORTS: usize = 64;

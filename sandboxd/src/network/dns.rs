@@ -106,15 +106,19 @@ impl Network {
         let Some(name) = query.name() else {
             return Answer::NoSuchName;
         };
-        let record = match query.question.qtype {
-            QTYPE::TYPE(TYPE::A) => {
-                let address = self.look_up(name).await;
-                address.map(|address| RData::A(address.into()))
+        let wanted = query.question.qtype;
+        if wanted == QTYPE::TYPE(TYPE::PTR) {
+            return self
+                .look_up_in_reverse(&name)
+                .map_or(Answer::NoSuchName, Answer::Record);
+        }
+        match self.look_up(name).await {
+            Some(address) if wanted == QTYPE::TYPE(TYPE::A) => {
+                Answer::Record(RData::A(address.into()))
             }
-            QTYPE::TYPE(TYPE::PTR) => self.look_up_in_reverse(&name),
-            _ => return Answer::NoRecord,
-        };
-        record.map_or(Answer::NoSuchName, Answer::Record)
+            Some(_) => Answer::NoRecord,
+            None => Answer::NoSuchName,
+        }
     }
 
     async fn look_up(self: &Arc<Self>, name: String) -> Option<Ipv4Addr> {

@@ -11,6 +11,7 @@ use std::{
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{carry_request::Step, tunnel_service_server::TunnelService, *},
+    network::MAX_PEER_PORTS,
     pipe::{self, Pipe},
 };
 use tokio::{
@@ -214,7 +215,7 @@ impl TunnelService for Tunnels {
     ) -> Result<Response<ListPortsResponse>, Status> {
         let ports = blocking::run(|| Ok(ports::open_to_peers())).await?;
         Ok(Response::new(ListPortsResponse {
-            ports: ports.into_iter().collect(),
+            ports: ports.into_iter().take(MAX_PEER_PORTS).collect(),
         }))
     }
 }

@@ -120,3 +120,70 @@ fn a_private_address_is_never_asked_for_and_requests_are_bounded() {
     sandbox.rig.run(&["rm", &sandbox.id]).ok();
     eventually("they end with the sandbox", || waiting(&sandbox.rig) == 0);
 }
+
+#[test]
+fn the_caller_of_the_running_command_is_told_of_the_approval() {
+    let sandbox = asking(Target::Local);
+    let rig = &sandbox.rig;
+    let command = format!("command={}", exchange("far.example.com", echo()));
+
+    let pending = rig
+        .run(&["call", "--json", "--no-wait", &sandbox.id, "bash", &command])
+        .json();
+
+    let approval = rig.next_approval();
+    let approval_id = approval["call_id"].as_str().unwrap();
+    assert_eq!(pending["status"], "pending");
+    assert!(
+        pending["text"].as_str().unwrap().contains(approval_id),
+        "{pending}"
+    );
+    assert_eq!(sandbox.bash("echo unaffected"), "unaffected\n");
+    rig.run(&["approve", approval_id]).ok();
+    assert_eq!(
+        rig.run(&["result", pending["call_id"].as_str().unwrap()])
+            .ok(),
+        "ping\n"
+    );
+}
+
+#[test]
+fn a_retry_loop_on_a_host_that_waits_does_not_hold_up_allowed_hosts() {
+    let sandbox = asking(Target::Local);
+    let port = echo();
+    let allowed = format!("near.example.com:{port}");
+    sandbox
+        .rig
+        .run(&["update", &sandbox.id, "--allow-host", &allowed])
+        .ok();
+    let retries = "import socket
+for _ in range(1100):
+    with socket.socket() as client:
+        client.setblocking(False)
+        client.connect_ex(('far.example.com', 80))";
+
+    sandbox.exec(&[], &["python3", "-c", retries]).ok();
+
+    let exchange = exchange("near.example.com", port);
+    assert_eq!(
+        sandbox
+            .exec(&["--timeout", "60s"], &["bash", "-c", &exchange])
+            .ok(),
+        "ping\n"
+    );
+    assert_eq!(waiting(&sandbox.rig), 1);
+}
+
+#[test]
+fn a_member_that_has_yet_to_join_is_not_asked_for() {
+    let rig = Rig::default();
+    rig.configure("profile.default.network.ask = true");
+    let sandbox = Target::Local.sandbox_in(rig, &["--group", "task"]);
+    for command in [exchange("db", 5432), "curl -fs db".into()] {
+        let ran = sandbox.exec(&[], &["bash", "-c", &command]);
+        assert!(
+            ran.stderr.contains("no sandbox in the group task"),
+            "{ran:?}"
+        );
+    }
+}

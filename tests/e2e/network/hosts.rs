@@ -1,9 +1,17 @@
 //! The options that allow and remove hosts.
 
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
 use sandboxd_tests::{Rig, Sandbox, Served, Target, eventually, loopback};
 use serde_json::{Value, json};
 
-use super::{echo, exchange, hello, sandbox};
+use super::{echo, exchange, hello, recorded, sandbox};
 
 fn update(sandbox: &Sandbox, options: &[&str]) -> sandboxd_tests::Ran {
     sandbox
@@ -136,7 +144,8 @@ fn a_removal_that_would_leave_the_host_allowed_changes_nothing() {
         &format!("allow = {}", json!(listed)),
     );
     for host in ["a.example.com", "b.example.com", "a.example.com:443"] {
-        update(&sandbox, &["--remove-host", host]).refused(2, &["would still allow"]);
+        update(&sandbox, &["--mode", "read_only", "--remove-host", host])
+            .refused(2, &["would still allow"]);
     }
     let ran = update(&sandbox, &["--remove-host", "example.net"]);
     assert!(
@@ -145,6 +154,7 @@ fn a_removal_that_would_leave_the_host_allowed_changes_nothing() {
         ran.stderr
     );
     assert_eq!(sandbox.facts()["allow_hosts"], json!(listed));
+    assert_eq!(sandbox.facts()["mode"], "allow_all");
 
     update(
         &sandbox,
@@ -152,4 +162,48 @@ fn a_removal_that_would_leave_the_host_allowed_changes_nothing() {
     )
     .ok();
     assert_eq!(sandbox.facts()["allow_hosts"], json!(["example.org"]));
+}
+
+#[test]
+fn a_host_that_is_removed_on_every_port_stays_so_when_the_profile_gains_another() {
+    let sandbox = sandbox(Target::Local, Rig::default(), "allow = ['example.com:22']");
+    update(&sandbox, &["--remove-host", "example.com"]).ok();
+
+    sandbox
+        .rig
+        .configure("profile.default.network.allow = ['example.com:23', 'example.org']");
+    update(&sandbox, &["--reload"]).ok();
+
+    assert_eq!(sandbox.facts()["allow_hosts"], json!(["example.org"]));
+}
+
+#[test]
+fn a_connection_that_waits_for_a_slot_is_not_made_after_its_host_is_removed() {
+    let accepted = Arc::new(AtomicUsize::new(0));
+    let counted = accepted.clone();
+    let port = loopback::listen(move |mut stream| {
+        counted.fetch_add(1, Ordering::SeqCst);
+        let _ = io::copy(&mut stream, &mut io::sink());
+    })
+    .port();
+    let network = format!("allow_private = ['files.example.com:{port}']");
+    let sandbox = sandbox(Target::Local, Rig::default(), &network);
+    let command =
+        format!("for n in $(seq 270); do read </dev/tcp/files.example.com/{port} & done; wait");
+    sandbox.call("bash", json!({"command": command, "background": true}));
+    let count = |status| {
+        let entries = recorded(&sandbox, "connect");
+        entries
+            .iter()
+            .filter(|entry| entry.ends_with(status))
+            .count()
+    };
+    eventually("all are admitted, and the slots are taken", || {
+        count("running") == 270 && accepted.load(Ordering::SeqCst) == 256
+    });
+
+    update(&sandbox, &["--remove-host", "files.example.com"]).ok();
+
+    eventually("all have ended", || count("running") == 0);
+    assert_eq!(accepted.load(Ordering::SeqCst), 256);
 }

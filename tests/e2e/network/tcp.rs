@@ -143,6 +143,12 @@ fn a_sandbox_with_no_network_is_told_how_to_get_one_and_about_the_git_tools() {
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
 
     let lookup = sandbox.bash("getent hosts Docs.Example.com");
+    let of_ipv6 = sandbox
+        .bash("python3 -c 'import socket as s; s.getaddrinfo(\"six.example.com\", 1, s.AF_INET6)'");
+    assert!(
+        of_ipv6.contains("--allow-host six.example.com`"),
+        "{of_ipv6}"
+    );
     let push = sandbox.bash("git ls-remote https://git.example.com/acme/app");
 
     let fix = format!(

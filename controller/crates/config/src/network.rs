@@ -42,8 +42,9 @@ impl NetworkSettings {
     }
 
     pub fn remove_hosts(&mut self, hosts: &[HostPattern]) {
-        self.allow.retain(|host| !hosts.contains(host));
-        self.allow_private.retain(|host| !hosts.contains(host));
+        let is_kept = |listed: &HostPattern| !hosts.iter().any(|host| host.names(listed));
+        self.allow.retain(is_kept);
+        self.allow_private.retain(is_kept);
     }
 
     /// The first pattern that allows a connection.
@@ -151,6 +152,13 @@ impl HostPattern {
     /// For allow lists: a pattern without a port matches only ports 80 and 443.
     pub fn admits(&self, host: &str, port: u16) -> bool {
         self.matches(host, port) && (self.port.is_some() || WEB_PORTS.contains(&port))
+    }
+
+    /// For removing hosts: whether `listed` is this pattern. One without a port names it with every port.
+    pub fn names(&self, listed: &Self) -> bool {
+        self.host == listed.host
+            && self.subdomains == listed.subdomains
+            && (self.port.is_none() || self.port == listed.port)
     }
 
     /// For rules: a pattern without a port matches every port.

@@ -148,6 +148,32 @@ impl Approvals {
         approvals
     }
 
+    /// Makes `call_id` the parent of the sandbox's connections that have none, and that began to wait at `since_ms` or later.
+    pub(crate) fn claim_connections(
+        &self,
+        sandbox: &str,
+        call_id: &str,
+        since_ms: i64,
+    ) -> Vec<Approval> {
+        let mut claimed = Vec::new();
+        for call in lock(&self.waiting).iter_mut() {
+            let PendingApproval { approval, always } = &mut call.pending;
+            if matches!(always, Always::Host(_))
+                && approval.sandbox == sandbox
+                && approval.parent_call_id.is_none()
+                && approval.asked_ms >= since_ms
+            {
+                approval.parent_call_id = Some(call_id.into());
+                claimed.push(approval.clone());
+            }
+        }
+        if !claimed.is_empty() {
+            // A retry that has joined the call looks for its approvals again.
+            self.added.send_replace(());
+        }
+        claimed
+    }
+
     pub(crate) fn answer(
         &self,
         principal: &Principal,

@@ -25,7 +25,7 @@ pub fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
     Ok(patterns)
 }
 
-/// Refuses hosts from options that would give no access under `network`, which already lists them.
+/// Refuses a loopback host, and a private address that is given with `--allow-host`. `network` must include the new hosts.
 pub(crate) fn check_reachable(
     network: &NetworkSettings,
     allow: &[HostPattern],
@@ -126,8 +126,8 @@ impl Sandboxes {
         {
             let _updating = lock(&sandbox.locks.update);
             let mut spec = sandbox.current_spec();
-            let removed = find_listed(&spec.network, &changes.remove)?;
-            spec.remove_hosts(&removed);
+            check_listed(&spec.network, &changes.remove)?;
+            spec.remove_hosts(&changes.remove);
             check_gone(&spec.network, &changes.remove)?;
             spec.add_allowed_hosts(&changes.allow);
             spec.add_private_hosts(&changes.allow_private);
@@ -158,25 +158,14 @@ impl Sandboxes {
     }
 }
 
-/// The listed patterns that `requested` names. One without a port names the same host with every port.
-fn find_listed(network: &NetworkSettings, requested: &[HostPattern]) -> Result<Vec<HostPattern>> {
-    let mut found = Vec::new();
-    for pattern in requested {
-        let count_before = found.len();
-        for listed in network.listed_hosts() {
-            if listed.host == pattern.host
-                && listed.subdomains == pattern.subdomains
-                && (pattern.port.is_none() || listed.port == pattern.port)
-            {
-                found.push(listed.clone());
-            }
-        }
-        if found.len() == count_before {
+fn check_listed(network: &NetworkSettings, removed: &[HostPattern]) -> Result<()> {
+    for pattern in removed {
+        if !network.listed_hosts().any(|listed| pattern.names(listed)) {
             check_gone(network, std::slice::from_ref(pattern))?;
             return Err(not_listed(network, pattern));
         }
     }
-    Ok(found)
+    Ok(())
 }
 
 /// Refuses a removal after which another pattern would still allow the host.

@@ -284,6 +284,12 @@ impl Daemon {
         ))
     }
 
+    /// The tunnel calls that carry no data. Thousands of their messages can be held at once, so each must be small.
+    pub(crate) fn tunnel_control(&self) -> TunnelServiceClient<Channel> {
+        const MAX_MESSAGE_BYTES: usize = 4096;
+        TunnelServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
     pub fn search(&self) -> SearchServiceClient<Channel> {
         SearchServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_CHUNK_BYTES)
     }

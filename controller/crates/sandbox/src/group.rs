@@ -10,6 +10,7 @@ use sandboxctl_host::lock;
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{ListPortsRequest, carry_request::Step},
+    network::MAX_PEER_PORTS,
     pipe::Pipe,
 };
 
@@ -17,8 +18,6 @@ use crate::{Daemon, Sandbox, Sandboxes, Spec, sandboxes::SandboxMap, with_daemon
 
 const MAX_HOSTNAME_BYTES: usize = 63;
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
-/// The most ports of a peer that a sandbox without the redirect listens on.
-const MAX_PEER_PORTS: usize = 64;
 
 /// A host name has no dot, so it can never pass for a public host.
 pub(crate) fn validate_hostname(name: &str) -> Result<()> {
@@ -145,7 +144,7 @@ impl Sandbox {
     }
 
     pub(crate) async fn ports_open_to_group(self: &Arc<Self>) -> Result<BTreeSet<u16>> {
-        let mut tunnels = self.daemon_for_group().await?.tunnels();
+        let mut tunnels = self.daemon_for_group().await?.tunnel_control();
         let list = tunnels.list_ports(ListPortsRequest {});
         let Ok(listed) = with_daemon_timeout(PEER_TIMEOUT, list).await? else {
             let hostname = self.context.hostname();

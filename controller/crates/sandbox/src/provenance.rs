@@ -239,7 +239,8 @@ impl Spec {
     }
 
     pub(crate) fn remove_hosts(&mut self, hosts: &[HostPattern]) {
-        let is_kept = |text: &String| !text.parse().is_ok_and(|host| hosts.contains(&host));
+        let is_removed = |listed: HostPattern| hosts.iter().any(|host| host.names(&listed));
+        let is_kept = |text: &String| !text.parse().is_ok_and(is_removed);
         let overrides = &mut self.provenance.overrides;
         overrides.allow_hosts.retain(is_kept);
         overrides.allow_private.retain(is_kept);

@@ -284,7 +284,7 @@ fn describe_overrides(spec: &Spec, profile: &Options) -> Option<String> {
         kept.push(format!("private host {host}"));
     }
     for host in &overrides.removed_hosts {
-        if !spec.network.listed_hosts().any(|listed| listed == host) {
+        if !spec.network.listed_hosts().any(|listed| host.names(listed)) {
             kept.push(format!("removed host {host}"));
         }
     }

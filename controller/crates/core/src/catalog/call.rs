@@ -321,7 +321,15 @@ impl<'a> Call<'a> {
             _ => None,
         };
         let timeout = permitted.run_timeout();
-        with_step_timeout(sandbox, timeout, permitted.run(&self.context, output)).await
+        let run = with_step_timeout(sandbox, timeout, permitted.run(&self.context, output));
+        if effect != Effect::Execute || !sandbox.gateway.asks() {
+            return run.await;
+        }
+        tokio::select! {
+            biased;
+            never = self.report_connections() => match never {},
+            outcome = run => outcome,
+        }
     }
 }
 

@@ -126,14 +126,15 @@ impl Service {
             // A sandbox whose lease has ended must count toward the limits again before it gets a new lease.
             sandboxes.renew(&sandbox)?;
         }
+        // This can still be refused, and the mode must then stay as it is.
+        if !hosts.is_empty() {
+            sandboxes.change_hosts(principal, &sandbox, &hosts).await?;
+        }
         if let Some(mode) = mode {
             let summary = format!("mode {mode}");
             sandboxes.update(principal, &sandbox, &summary, |spec| {
                 spec.override_mode(mode)
             })?;
-        }
-        if !hosts.is_empty() {
-            sandboxes.change_hosts(principal, &sandbox, &hosts).await?;
         }
         if lifetimes != Lifetimes::default() {
             sandbox.set_lifetimes(principal, lifetimes).await?;

@@ -62,11 +62,12 @@ impl Gateway {
         summary: &str,
     ) -> Result<Admission> {
         let mut approval_id = None;
+        let mut has_waited_for_rate = false;
         loop {
             let settings = self.settings();
             let peer = self.find_peer(&settings, &endpoint.host);
             let pattern = settings.pattern_for(&endpoint.host, endpoint.port);
-            let (rule, destination) = match (&self.group, &peer, pattern, approval_id) {
+            let (rule, destination) = match (&self.group, &peer, pattern, &approval_id) {
                 (Some(group), Some(_), ..) => (format!("group {group}"), Destination::Peer),
                 (_, _, Some(pattern), _) => (
                     format!("network {pattern}"),
@@ -81,8 +82,14 @@ impl Gateway {
                     continue;
                 }
             };
+            if !has_waited_for_rate {
+                self.limits.allowed.wait().await;
+                has_waited_for_rate = true;
+                // The settings may have changed meanwhile.
+                continue;
+            }
             return Ok(Admission {
-                record: self.record("connect", summary, rule).await?,
+                record: self.record("connect", summary, rule)?,
                 grant: Grant {
                     settings,
                     destination,

@@ -3,16 +3,19 @@
 use std::{collections::HashMap, sync::Arc};
 
 use sandboxctl_config::HostPattern;
-use sandboxctl_host::{lock, store::Status, time::now_ms};
+use sandboxctl_host::{lock, net::HOST_LOOPBACK_NAME, store::Status, time::now_ms};
 use sandboxctl_policy::Answer;
 use sandboxd_proto::{Reason, Result, controller::Approval};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tonic::async_trait;
 
 use super::{Endpoint, Gateway, record::ConnectionRecord};
 
 /// A connection to any further host is refused, so that a sandbox cannot bury the operator in requests.
 const MAX_PENDING: usize = 16;
+/// Further connections to a host that waits are refused. A connection keeps its place even if its program has given up, so
+/// a retry loop would otherwise crowd out those to allowed hosts.
+const MAX_WAITING_CONNECTIONS: usize = 32;
 
 /// Puts a connection before the operators. A higher layer implements it.
 #[async_trait]
@@ -30,42 +33,66 @@ pub trait ConnectionApprover: Send + Sync {
 /// The ID of the approval that was given, or `None` if the settings have changed so that none is needed.
 type Outcome = Result<Option<String>>;
 
+struct PendingApproval {
+    id: String,
+    outcome: watch::Receiver<Option<Outcome>>,
+    /// Has a permit for each further connection that may wait.
+    places: Arc<Semaphore>,
+}
+
 /// The approvals that wait. All connections to one endpoint share one.
 #[derive(Default)]
-pub(super) struct PendingApprovals(HashMap<Endpoint, (String, watch::Receiver<Option<Outcome>>)>);
+pub(super) struct PendingApprovals(HashMap<Endpoint, PendingApproval>);
 
 impl Gateway {
+    /// In a group, a name with no dot is for a member, even if that has yet to join.
+    pub(super) fn asks_about(&self, host: &str) -> bool {
+        let is_for_member = self.group.is_some() && !host.contains(['.', ':']);
+        self.asks() && !is_for_member && host != HOST_LOOPBACK_NAME
+    }
+
     /// Asks for approval of `endpoint`, or joins the request that waits already. Returns `None` if it may not ask.
     pub(super) fn ask(
         self: &Arc<Self>,
         endpoint: &Endpoint,
     ) -> Option<impl Future<Output = Outcome> + use<>> {
-        if !self.settings().ask {
+        if !self.asks_about(&endpoint.host) {
             return None;
         }
         let mut pending = lock(&self.pending_approvals);
         // A request whose task was cancelled has no sender.
         pending
             .0
-            .retain(|_, (_, outcome)| outcome.has_changed().is_ok());
+            .retain(|_, approval| approval.outcome.has_changed().is_ok());
         if !pending.0.contains_key(endpoint) {
-            if pending.0.len() >= MAX_PENDING {
+            if pending.0.len() >= MAX_PENDING || !self.limits.refused.try_take() {
                 return None;
             }
             let record = self.record_pending(&endpoint.to_string()).ok()?;
             let (sender, receiver) = watch::channel(None);
-            let id = record.entry.id.clone();
-            pending.0.insert(endpoint.clone(), (id, receiver));
+            let approval = PendingApproval {
+                id: record.entry.id.clone(),
+                outcome: receiver,
+                places: Arc::new(Semaphore::new(MAX_WAITING_CONNECTIONS)),
+            };
+            pending.0.insert(endpoint.clone(), approval);
             // The request outlives a program that gives up, so that `approve --always` still helps its next attempt.
             self.spawn(self.clone().run_approval(endpoint.clone(), record, sender));
         }
-        let (id, mut outcome) = pending.0[endpoint].clone();
+        let PendingApproval {
+            id,
+            outcome,
+            places,
+        } = &pending.0[endpoint];
+        let mut outcome = outcome.clone();
+        let place = places.clone().try_acquire_owned();
         let note = Reason::Denied
             .because(format!("a connection to {endpoint} waits for approval"))
             .hint(format!("the operator can run `sandboxctl approve {id}`"));
         let note = self.recorder.secrets.redactor().failure(note);
-        lock(&self.refusals).push_pending(note, id);
+        lock(&self.refusals).push_pending(note.clone(), id.clone());
         Some(async move {
+            let _place = place.map_err(|_| note)?;
             let answered = outcome.wait_for(Option::is_some).await;
             let answered = answered.ok().and_then(|outcome| outcome.clone());
             answered.unwrap_or_else(|| Err(Reason::Cancelled.because("the sandbox has stopped")))

@@ -11,8 +11,10 @@ use tokio::{
     time::{self, Instant},
 };
 
-/// Further connections wait until one ends. It applies to each direction.
+/// Further connections wait until one ends.
 const MAX_CONNECTIONS: usize = 256;
+/// One member of a group cannot take all of these.
+const MAX_INCOMING: usize = 2 * MAX_CONNECTIONS;
 /// More than a daemon announces at once, so that connections that wait do not hold up lookups.
 const MAX_REQUESTS: usize = 2048;
 
@@ -26,7 +28,7 @@ pub(crate) struct Limits {
     pub(super) requests: RateLimit,
     /// Bounds the growth of the history. All that is allowed is recorded, so a request beyond this waits.
     pub(super) allowed: RateLimit,
-    /// A refusal beyond this is only counted.
+    /// A refusal beyond this is only counted, and no approval is asked for.
     pub(super) refused: RateLimit,
     pub(super) unrecorded_refusals: AtomicU64,
 }
@@ -36,7 +38,7 @@ impl Default for Limits {
         Self {
             request_slots: Arc::new(Semaphore::new(MAX_REQUESTS)),
             connection_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-            incoming_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            incoming_slots: Arc::new(Semaphore::new(MAX_INCOMING)),
             requests: RateLimit::new(2000, 10_000),
             allowed: RateLimit::new(200, 10_000),
             refused: RateLimit::new(1, 200),
@@ -51,6 +53,8 @@ pub(super) struct RateLimit {
     /// How long an empty bucket takes to fill.
     capacity: Duration,
     full_at: Mutex<Instant>,
+    /// Keeps those that wait in order.
+    queue: tokio::sync::Mutex<()>,
 }
 
 impl RateLimit {
@@ -60,30 +64,32 @@ impl RateLimit {
             interval,
             capacity: interval * burst,
             full_at: Mutex::new(Instant::now()),
+            queue: Default::default(),
         }
     }
 
+    /// Takes a token when one is due. A caller that gives up takes none.
     pub(super) async fn wait(&self) {
-        let delay = self.take(Instant::now(), Duration::MAX).unwrap_or_default();
-        if !delay.is_zero() {
+        let _turn = self.queue.lock().await;
+        while let Err(delay) = self.take(Instant::now()) {
             time::sleep(delay).await;
         }
     }
 
     pub(super) fn try_take(&self) -> bool {
-        self.take(Instant::now(), Duration::ZERO).is_some()
+        self.take(Instant::now()).is_ok()
     }
 
-    /// Takes the next token, and returns the time until it is due. Takes none if that is over `max_delay`.
-    fn take(&self, now: Instant, max_delay: Duration) -> Option<Duration> {
+    /// Fails with the time until the next token is due.
+    fn take(&self, now: Instant) -> Result<(), Duration> {
         let mut full_at = lock(&self.full_at);
         let next_full_at = now.max(*full_at) + self.interval;
         let delay = (next_full_at - now).saturating_sub(self.capacity);
-        if delay > max_delay {
-            return None;
+        if !delay.is_zero() {
+            return Err(delay);
         }
         *full_at = next_full_at;
-        Some(delay)
+        Ok(())
     }
 }
 
@@ -94,10 +100,11 @@ mod tests {
     #[test]
     fn a_burst_passes_at_once_and_the_rest_at_the_rate() {
         let limit = RateLimit::new(10, 3);
-        let now = Instant::now();
-        let delays = |at| [(); 5].map(|()| limit.take(at, Duration::MAX).unwrap().as_millis());
-        assert_eq!(delays(now), [0, 0, 0, 100, 200]);
-        assert_eq!(limit.take(now, Duration::ZERO), None);
-        assert_eq!(delays(now + Duration::from_secs(60)), [0, 0, 0, 100, 200]);
+        let start = Instant::now();
+        let count_at = |ms| {
+            let now = start + Duration::from_millis(ms);
+            (0..100).filter(|_| limit.take(now).is_ok()).count()
+        };
+        assert_eq!([0, 99, 100, 300, 60_000].map(count_at), [3, 0, 1, 2, 3]);
     }
 }

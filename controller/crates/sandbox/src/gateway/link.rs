@@ -18,7 +18,7 @@ use tokio::{
     sync::{OnceCell, OwnedSemaphorePermit, Semaphore},
     time::timeout,
 };
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Streaming;
 
 use super::{Gateway, admit::guard};
@@ -35,13 +35,20 @@ pub(super) struct Link {
     /// Whether the backend has added the redirect, once it has been asked to.
     has_added_redirect: OnceCell<bool>,
     answer_slots: Semaphore,
+    /// Fires when the stream has ended, or another has replaced it.
+    ended: CancellationToken,
 }
 
 impl Link {
+    /// Gives up on deciding a request once this link has ended. The daemon announces it again on the next one.
+    pub(super) async fn unless_replaced<T>(&self, decide: impl Future<Output = T>) -> Option<T> {
+        self.ended.run_until_cancelled(decide).await
+    }
+
     /// If this fails, the daemon has gone or has announced the request again.
     pub(super) async fn answer(&self, answer: AnswerRequest) {
         let _slot = self.answer_slots.acquire().await;
-        let send = async { self.daemon.tunnels().answer(answer).await };
+        let send = async { self.daemon.tunnel_control().answer(answer).await };
         let _ = timeout(RESPONSE_TIMEOUT, Box::pin(send)).await;
     }
 
@@ -85,9 +92,10 @@ impl Sandbox {
         let gateway = &self.gateway;
         let settings = gateway.settings();
         let request = self.listen_request(&settings);
-        let needs_redirect_now = request.dns && settings.listed_hosts().any(is_outside_address);
+        let may_reach_address = settings.ask || settings.listed_hosts().any(is_outside_address);
+        let needs_redirect_now = request.dns && may_reach_address;
         let listen = async {
-            let mut events = daemon.tunnels().listen(request).await?.into_inner();
+            let mut events = daemon.tunnel_control().listen(request).await?.into_inner();
             // The first message confirms that the daemon is listening.
             let first = events.message().await?.unwrap_or_default();
             Ok::<_, tonic::Status>((first, events))
@@ -98,6 +106,7 @@ impl Sandbox {
             sandbox: Arc::downgrade(self),
             has_added_redirect: OnceCell::new(),
             answer_slots: Semaphore::new(MAX_CONCURRENT_ANSWERS),
+            ended: CancellationToken::new(),
         });
         let accept = tokio::spawn(gateway.clone().accept_all(link.clone(), events));
         *lock(&gateway.accept_task) = Some(AbortOnDropHandle::new(accept));
@@ -130,6 +139,7 @@ impl Sandbox {
 
 impl Gateway {
     async fn accept_all(self: Arc<Self>, link: Arc<Link>, mut events: Streaming<ListenResponse>) {
+        let _end_on_drop = link.ended.clone().drop_guard();
         while let Ok(Some(event)) = events.message().await {
             self.limits.requests.wait().await;
             let Ok(slot) = self.limits.request_slots.clone().acquire_owned().await else {

@@ -1,15 +1,20 @@
 //! Answers a sandbox's DNS lookups from its settings alone. No lookup leaves the controller.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use sandboxctl_config::{HostPattern, WEB_PORTS};
-use sandboxctl_host::net::HOST_LOOPBACK_NAME;
+use sandboxctl_host::{lock, net::HOST_LOOPBACK_NAME};
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{AnswerRequest, Lookup},
 };
 
 use super::{Endpoint, Gateway, link::Link};
+
+const REPEAT_WINDOW: Duration = Duration::from_millis(100);
 
 impl Gateway {
     pub(super) async fn serve_lookup(
@@ -33,19 +38,28 @@ impl Gateway {
                     answer.resolved = true;
                     answer.ports = ports.into_iter().map(u32::from).collect();
                 }
-                Err(failure) => {
-                    // A refusal stands even if it cannot be recorded.
-                    let _ = self.record_refusal("lookup", &name, &failure);
-                    // The port is not known yet, and the most likely ones need no mention.
-                    let endpoint = Endpoint {
-                        host: name,
-                        port: WEB_PORTS[0],
-                    };
-                    self.note_refusal(failure, Some(endpoint));
-                }
+                Err(failure) => self.refuse_lookup(name, failure),
             }
         }
         link.answer(answer).await;
+    }
+
+    fn refuse_lookup(&self, name: String, failure: Failure) {
+        // A resolver asks for the IPv4 and the IPv6 address at once, and one entry stands for both.
+        let now = Instant::now();
+        let previous = lock(&self.last_refused_lookup).replace((name.clone(), now));
+        let is_repeat =
+            previous.is_some_and(|(last, time)| last == name && now - time < REPEAT_WINDOW);
+        if !is_repeat {
+            // A refusal stands even if it cannot be recorded.
+            let _ = self.record_refusal("lookup", &name, &failure);
+        }
+        // The port is not known yet, and the most likely ones need no mention.
+        let endpoint = Endpoint {
+            host: name,
+            port: WEB_PORTS[0],
+        };
+        self.note_refusal(failure, Some(endpoint));
     }
 
     /// Returns the ports that a daemon without the redirect must listen on for `name`.
@@ -53,7 +67,7 @@ impl Gateway {
         let settings = self.settings();
         let peer = self.find_peer(&settings, name);
         let mut ports = settings.ports_of(name);
-        if settings.ask && name != HOST_LOOPBACK_NAME {
+        if self.asks_about(name) {
             // The approval needs the port, and a resolver would not wait for it. So the connection asks.
             ports.extend(WEB_PORTS);
         }

@@ -57,6 +57,7 @@ pub struct Gateway {
     state: watch::Receiver<State>,
     net: Mutex<Option<Arc<Net>>>,
     refusals: Mutex<RefusalLog>,
+    last_refused_lookup: Mutex<Option<(String, Instant)>>,
     pending_approvals: Mutex<PendingApprovals>,
     pub(crate) limits: Limits,
     accept_task: Mutex<Option<AbortOnDropHandle<()>>>,
@@ -81,6 +82,7 @@ impl Gateway {
             state,
             net: Mutex::default(),
             refusals: Mutex::default(),
+            last_refused_lookup: Mutex::default(),
             pending_approvals: Mutex::default(),
             limits: Limits::default(),
             accept_task: Mutex::default(),
@@ -118,6 +120,11 @@ impl Gateway {
     /// Whether the sandbox has any egress.
     pub(crate) fn is_open(&self) -> bool {
         self.has_proxy() || !self.settings().routes.is_empty()
+    }
+
+    /// Whether a connection to a host that is not allowed waits for approval.
+    pub fn asks(&self) -> bool {
+        self.settings.borrow().ask
     }
 
     fn has_proxy(&self) -> bool {

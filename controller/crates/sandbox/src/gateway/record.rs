@@ -13,13 +13,13 @@ use crate::host::Host;
 
 impl Gateway {
     /// Saves the entry of a request that `rule` allows, before anything is sent. So no traffic goes unrecorded.
-    pub(super) async fn record(
+    /// The caller has waited for `limits.allowed`.
+    pub(super) fn record(
         &self,
         tool: &str,
         summary: &str,
         rule: String,
     ) -> Result<ConnectionRecord> {
-        self.limits.allowed.wait().await;
         let mut entry = self.new_entry(tool, summary, "allow")?;
         entry.rule = Some(rule);
         self.save(entry)

@@ -50,9 +50,8 @@ impl Gateway {
             destination: Destination::Route(name.clone()),
         });
         let summary = format!("{name}: {} {}", request.method(), request.uri().path());
-        let mut record = self
-            .record("route", &summary, format!("route {name}"))
-            .await?;
+        self.limits.allowed.wait().await;
+        let mut record = self.record("route", &summary, format!("route {name}"))?;
         let response = record.end_on_error(self.send_with_credentials(route, request).await)?;
         record.end_ok(response.status().as_str());
         Ok(response)

@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use sandboxctl_config::HostPattern;
 use sandboxd_proto::{
+    Reason, Result,
     daemon::{AnswerRequest, TcpTarget},
     pipe,
 };
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::OwnedSemaphorePermit,
+};
 
 use super::{
     Endpoint, Gateway,
@@ -27,13 +31,13 @@ impl Gateway {
             return link.answer(refusal).await;
         };
         let endpoint = Endpoint { host, port };
-        let connect = async {
-            let mut admission = self.admit(&endpoint, &endpoint.to_string()).await?;
-            let slot = self.connection_slot().await?;
-            let server = Box::pin(self.connect(&endpoint, &mut admission)).await?;
-            Ok((admission, slot, server))
+        let Some(connected) = link
+            .unless_replaced(self.admit_and_connect(&endpoint))
+            .await
+        else {
+            return;
         };
-        match connect.await {
+        match connected {
             Ok((mut admission, slot, server)) => match link.take_connection(id, slot).await {
                 Some(client) => Box::pin(self.relay(client, server, admission)).await,
                 None => admission.record.end_ok("the program had given up"),
@@ -43,6 +47,21 @@ impl Gateway {
                 link.answer(refusal).await;
             }
         }
+    }
+
+    async fn admit_and_connect(
+        self: &Arc<Self>,
+        endpoint: &Endpoint,
+    ) -> Result<(Admission, OwnedSemaphorePermit, Server)> {
+        let mut admission = self.admit(endpoint, &endpoint.to_string()).await?;
+        let slot = self.connection_slot().await?;
+        // The wait for a slot can be long.
+        if !admission.grant.follow(&self.settings()) {
+            let failure = Reason::Denied.because(format!("{endpoint} is no longer allowed"));
+            return admission.record.end_on_error(Err(failure));
+        }
+        let server = Box::pin(self.connect(endpoint, &mut admission)).await?;
+        Ok((admission, slot, server))
     }
 
     /// Copies bytes between `client` and `server`, until they close or the settings no longer allow the connection.

@@ -1,6 +1,9 @@
 //! Step 5 of a call: asking an operator.
 
-use std::time::{Duration, Instant};
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use sandboxctl_host::{secrets::Redactor, store::Status, time::now_ms};
 use sandboxctl_policy::Ruling;
@@ -75,6 +78,26 @@ impl Call<'_> {
             self.entry.status = Status::Denied;
         }
         permitted
+    }
+
+    /// Tells the caller of each connection that starts to wait for approval in the sandbox, as if this call had asked.
+    ///
+    /// The gateway does not know which process connects, so the first running command to see a request takes it.
+    pub(super) fn report_connections(&self) -> impl Future<Output = Infallible> {
+        let approvals = self.request.approvals;
+        let caller = self.request.caller;
+        let sandbox = &self.entry.sandbox;
+        let call_id = self.request.root_call_id.as_ref().unwrap_or(&self.entry.id);
+        let started_ms = now_ms();
+        let mut added = approvals.watch();
+        async move {
+            loop {
+                let _ = added.changed().await;
+                for approval in approvals.claim_connections(sandbox, call_id, started_ms) {
+                    caller.asking(approval);
+                }
+            }
+        }
     }
 
     /// Stores the call as waiting, with a digest of what the operator is shown. After a restart the call asks again
