@@ -126,11 +126,11 @@ fn with_cgroup_v1_a_sandbox_that_lost_its_limit_restarts_within_it() {
     assert!(text.contains("kept\n"), "{text}");
     assert!(text.contains("removed the sandbox's memory"), "{text}");
 
-    sandbox.rig.run(&["stop"]).ok();
     for file in ["memory.memsw.limit_in_bytes", "memory.limit_in_bytes"] {
         // Not every kernel has the first.
         let _ = fs::write(cgroups_of(&sandbox)[0].join(file), "-1");
     }
+    assert_eq!(sandbox.facts()["state"], "stopped");
     let limit = sandbox.sh("cat /sys/fs/cgroup/memory/memory.limit_in_bytes");
     assert_eq!(limit, "67108864\n");
 }
@@ -145,4 +145,26 @@ fn a_cgroup_holds_no_daemon_that_the_controller_has_lost_track_of() {
     fs::remove_file(state.join(&sandbox.id).join("process")).unwrap();
     assert_eq!(sandbox.sh("echo started"), "started\n");
     assert!(!host::is_alive(lost));
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn the_usage_that_a_cgroup_holds_outlasts_a_reboot() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.sh("head -c 100000000 /dev/zero | sha256sum");
+    let cpu_time = || sandbox.inspect()["cpu_time_ms"].as_u64().unwrap();
+    let before = cpu_time();
+    let daemon = host::daemon_pid(&sandbox);
+
+    sandbox.rig.run(&["stop"]).ok();
+    host::kill(daemon);
+    for cgroup in cgroups_of(&sandbox) {
+        sandboxd_tests::eventually("the cgroup is gone", || {
+            fs::remove_dir(&cgroup).is_ok() || !cgroup.exists()
+        });
+    }
+
+    assert!(cpu_time() >= before);
+    sandbox.sh("head -c 10000000 /dev/zero | sha256sum");
+    assert!(cpu_time() > before);
 }

@@ -72,15 +72,14 @@ fn docker_no_account_is_written_through_a_link_into_the_mounted_directory() {
     host::docker(&["import", archive.to_str().unwrap(), &image]).ok();
     let mount = format!("--mount={}", directory.display());
     let create = ["create", "--image", &image, &mount];
-    let mut variants = vec![&[][..]];
-    // On a read-only root, Podman mounts a table of its own through the link.
-    if !is_podman() {
-        variants.push(&["--read-only-root"]);
-    }
 
-    for options in variants {
-        let id = rig.run(&[&create, options].concat()).ok();
-        rig.run(&["rm", id.trim()]).ok();
+    for options in [&[][..], &["--read-only-root"]] {
+        let ran = rig.run(&[&create, options].concat());
+        if is_podman() {
+            ran.refused(2, &["/etc/passwd is a link into it"]);
+        } else {
+            rig.run(&["rm", ran.ok().trim()]).ok();
+        }
     }
 
     host::docker(&["rmi", &image]).ok();

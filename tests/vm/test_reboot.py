@@ -19,3 +19,5 @@ def test_slow_a_reboot_waits_for_no_sandbox_and_keeps_files_and_limits(machine, 
     assert machine.root.run("systemctl is-active sandboxctl") == "active"
     # systemd logs this after it has waited 90 seconds for a process that ignores SIGTERM.
     assert "timed out" not in machine.root.run("journalctl --boot -1 --identifier systemd")
+    # Its last wait comes after the journal has stopped.
+    assert b"Waiting for process" not in machine.console.read_bytes()

@@ -156,3 +156,21 @@ fn a_profiles_disk_limit_holds_for_a_pooled_sandbox_and_for_its_background_proce
     });
     assert!(sandbox.bash("rm large").contains(OVER_LIMIT));
 }
+
+#[test]
+fn an_upload_that_the_limit_cuts_off_says_why_and_where_its_data_is() {
+    let sandbox = limited(Target::Local);
+    // The file is sparse, and so large that the watchdog ends the upload long before its end.
+    let large = sandbox.rig.root.join("large");
+    std::fs::File::create(&large)
+        .unwrap()
+        .set_len(2 << 30)
+        .unwrap();
+
+    let ran = sandbox
+        .rig
+        .run(&["cp", large.to_str().unwrap(), &format!("{}:.", sandbox.id)]);
+
+    ran.refused(1, &[OVER_LIMIT, ".sandboxd-*"]);
+    assert_eq!(sandbox.sh("rm -r .sandboxd-*; ls -A"), "");
+}

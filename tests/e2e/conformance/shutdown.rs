@@ -45,8 +45,13 @@ fn a_call_that_a_shutdown_cuts_off_is_not_reported_as_the_commands_own_end() {
     let command = json!({"command": "touch started; sleep 4321"});
     std::thread::scope(|scope| {
         scope.spawn(|| sandbox.failure("bash", command, "outcome_unknown"));
-        eventually("the command runs", || {
-            sandbox.exec(&[], &["ls", "started"]).code == 0
+        scope.spawn(|| {
+            let ran = sandbox.exec(&["--json"], &["sh", "-c", "touch executed; sleep 4321"]);
+            let printed = ran.stdout + &ran.stderr;
+            assert!(printed.contains("outcome_unknown"), "{printed}");
+        });
+        eventually("both commands run", || {
+            sandbox.exec(&[], &["ls", "started", "executed"]).code == 0
         });
         host::signal(daemon, Signal::SIGTERM);
     });

@@ -6,7 +6,8 @@ use bollard::{
     errors::Error,
     models::{ContainerCreateBody, ContainerInspectResponse},
     query_parameters::{
-        CreateContainerOptions, LogsOptions, RemoveContainerOptions, RemoveVolumeOptions,
+        ContainerArchiveInfoOptions, CreateContainerOptions, LogsOptions, RemoveContainerOptions,
+        RemoveVolumeOptions,
     },
 };
 use futures_util::StreamExt;
@@ -78,6 +79,7 @@ pub(crate) async fn create(sandbox: &SandboxContext, backend: &DockerBackend) ->
         return create_with(&engine, sandbox, backend, Transport::of(sandbox)).await;
     }
     let transport = create_first(&engine, sandbox, backend).await?;
+    protect::refuse_links_into_mount(&engine, sandbox).await?;
     let tables = account::changed_tables(&engine, sandbox, backend).await?;
     if !tables.is_empty() {
         if !backend.settings.read_only_root {
@@ -156,6 +158,25 @@ fn is_missing_bind_source(error: &Error) -> bool {
     error
         .to_string()
         .contains("bind source path does not exist")
+}
+
+/// Where `path` leads in a container, with every link resolved. `None` if it is no link.
+pub(crate) async fn link_target(
+    engine: &Engine,
+    container: &str,
+    path: &str,
+) -> Result<Option<PathBuf>, Error> {
+    let options = ContainerArchiveInfoOptions { path: path.into() };
+    let found = engine
+        .client
+        .get_container_archive_info(container, Some(options));
+    match found.await {
+        // For what is no link, Docker gives no target and Podman gives the path itself.
+        Ok(file) if file.link_target.is_empty() || file.link_target == path => Ok(None),
+        Ok(file) => Ok(Some(file.link_target.into())),
+        Err(error) if http_status(&error) == Some(404) => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 pub(crate) fn is_running(container: &ContainerInspectResponse) -> bool {

@@ -105,7 +105,13 @@ impl Backend for LocalBackend {
     }
 
     async fn resource_usage(&self, sandbox: &SandboxContext) -> Option<ResourceUsage> {
-        cgroup::usage(sandbox)
+        let usage = cgroup::usage(sandbox)?;
+        cgroup::save_checkpoint(sandbox, usage);
+        Some(usage)
+    }
+
+    async fn stop_if_limits_lapsed(&self, sandbox: &SandboxContext) -> Result<bool> {
+        machine::stop_if_limits_lapsed(sandbox).await
     }
 
     async fn footprint(&self, sandbox: &SandboxContext) -> Result<Option<Footprint>> {

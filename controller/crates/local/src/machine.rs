@@ -20,12 +20,11 @@ use crate::{
 /// Connects to the running daemon, or starts one.
 pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<Daemon> {
     let listener = sandbox.listen()?;
-    if let Some(process) = DaemonProcess::find(&pid_file(sandbox)) {
-        if !cgroup::limits_hold(sandbox, process.pid())? {
-            stop_without_limits(sandbox).await?;
-        } else if let Some(stream) = accept(&listener, &process).await? {
-            return Daemon::handshake(stream).await;
-        }
+    stop_if_limits_lapsed(sandbox).await?;
+    if let Some(process) = DaemonProcess::find(&pid_file(sandbox))
+        && let Some(stream) = accept(&listener, &process).await?
+    {
+        return Daemon::handshake(stream).await;
     }
     let binary = &sandbox.host.binary;
     binary
@@ -51,15 +50,23 @@ pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) 
     Daemon::handshake(stream).await
 }
 
-/// Stops a sandbox that something has taken out of its cgroups, so that it starts again within its limits.
-async fn stop_without_limits(sandbox: &SandboxContext) -> Result<()> {
+/// Stops a sandbox that something has taken out of its cgroups, so that it starts again within its limits. Returns whether
+/// it has.
+pub(crate) async fn stop_if_limits_lapsed(sandbox: &SandboxContext) -> Result<bool> {
+    let Some(process) = DaemonProcess::find(&pid_file(sandbox)) else {
+        return Ok(false);
+    };
+    // A daemon that is ending leaves its cgroups before it is gone.
+    if cgroup::limits_hold(sandbox, process.pid())? || process.is_exiting() {
+        return Ok(false);
+    }
     stop(sandbox).await?;
     let cause = "something on the host removed the sandbox's memory or CPU limit";
     sandbox.record_external_stop("its limits were removed", &Reason::Setup.because(cause));
     sandbox.set_notice(format!(
         "the sandbox was restarted, because {cause}. Its files are kept, and its processes have ended"
     ));
-    Ok(())
+    Ok(true)
 }
 
 /// Waits for `process` to connect. Returns `None` if it exits first.

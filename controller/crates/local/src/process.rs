@@ -65,6 +65,13 @@ impl DaemonProcess {
         self.pid.as_raw_pid()
     }
 
+    /// Whether the process has begun to exit, or has gone.
+    pub(crate) fn is_exiting(&self) -> bool {
+        const PF_EXITING: u64 = 4;
+        let flags = stat_fields(self.pid).and_then(|fields| fields.get(6)?.parse::<u64>().ok());
+        flags.is_none_or(|flags| flags & PF_EXITING != 0)
+    }
+
     /// Waits for the process to exit, and reaps it if it is this controller's child.
     pub(crate) async fn wait(&self) {
         let _ = self.pidfd.readable().await;
@@ -108,18 +115,23 @@ fn parse_pid(text: &str) -> Option<Pid> {
 
 /// Returns the PID, start time and boot ID of a live process. A PID can be reused, but the three together cannot.
 fn identity(pid: Pid) -> Option<String> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let (_, after_name) = stat.rsplit_once(')')?;
-    let fields: Vec<_> = after_name.split_whitespace().collect();
-    let state = *fields.first()?;
-    let threads = *fields.get(17)?;
-    let start_time = *fields.get(19)?;
+    let fields = stat_fields(pid)?;
+    let state = fields.first()?;
+    let threads = fields.get(17)?;
+    let start_time = fields.get(19)?;
     if state == "Z" && threads == "1" {
         return None;
     }
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     Some(format!("{pid} {start_time} {boot_id}"))
+}
+
+/// The fields of `/proc/PID/stat` that follow the program's name.
+fn stat_fields(pid: Pid) -> Option<Vec<String>> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let (_, after_name) = stat.rsplit_once(')')?;
+    Some(after_name.split_whitespace().map(str::to_owned).collect())
 }
 
 /// Turns what `sandboxd jail` printed into an error.

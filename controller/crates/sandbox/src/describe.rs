@@ -36,6 +36,7 @@ impl Sandbox {
     }
 
     pub async fn describe(&self) -> controller::Sandbox {
+        self.stop_if_limits_lapsed().await;
         let spec = self.current_spec();
         let status = self.observe().await;
         let life = self.life();

@@ -47,10 +47,15 @@ impl Service {
         let store = controller.store.clone();
         store.begin(&entry);
         Ok(spawn_stream(|responder| async move {
-            let running = sandbox.unless_rolled_back(run_command(&sandbox, command, &responder));
-            let end = match responder.until_closed(running).await {
+            let mut was_sent = false;
+            let running = run_command(&sandbox, command, &responder, &mut was_sent);
+            let end = match responder
+                .until_closed(sandbox.unless_rolled_back(running))
+                .await
+            {
                 Ok(end) => Ok(end),
                 Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.removed_error()),
+                Err(failure) if was_sent => Err(not_retryable(sandbox.explain(failure).await)),
                 Err(failure) => Err(sandbox.explain(failure).await),
             };
             if let Ok(end) = &end {
@@ -180,11 +185,28 @@ struct CommandEnd {
     last_response: ExecResponse,
 }
 
-/// Starts a command, and sends the client each of its events but the last.
+/// A command that was cut off may have done part of its work, so it must not be reported as safe to retry.
+fn not_retryable(failure: Failure) -> Failure {
+    if failure.reason != Reason::Unavailable {
+        return failure;
+    }
+    let interrupted = Failure {
+        reason: Reason::OutcomeUnknown,
+        message: format!(
+            "the sandbox stopped during the command: {}",
+            failure.message
+        ),
+        ..failure
+    };
+    interrupted.default_hint("check what the command has done before you run it again")
+}
+
+/// Starts a command, and sends the client each of its events but the last. Sets `was_sent` once the command may run.
 async fn run_command(
     sandbox: &Arc<Sandbox>,
     command: StartRequest,
     responder: &Responder<ExecResponse>,
+    was_sent: &mut bool,
 ) -> Result<CommandEnd> {
     let in_background = command.background;
     // Only time spent waiting for the daemon counts, and not time spent paused or waiting for a slow reader.
@@ -194,6 +216,7 @@ async fn run_command(
     };
     let daemon = sandbox.daemon().await?;
     let start = Instant::now();
+    *was_sent = true;
     let mut events =
         await_daemon(sandbox, DAEMON_TIMEOUT, daemon.processes().start(command)).await?;
     let mut timeout = DAEMON_TIMEOUT;

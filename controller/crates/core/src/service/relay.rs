@@ -53,6 +53,10 @@ where
         let sent = responder
             .until_closed(sandbox.unless_rolled_back(reading))
             .await;
+        let sent = match sent {
+            Ok(()) => Ok(()),
+            Err(failure) => Err(sandbox.explain(failure).await),
+        };
         store.conclude(entry, sent.as_ref().map(|()| on_success));
         sent
     })

@@ -6,7 +6,7 @@ use futures_util::Stream;
 use sandboxctl_host::principal::Principal;
 use sandboxctl_sandbox::Sandbox;
 use sandboxd_proto::{
-    Reason, Result,
+    Failure, Reason, Result,
     controller::{DownloadRequest, DownloadResponse, UploadRequest, UploadResponse},
     daemon::{PackRequest, UnpackRequest, unpack_request::Step},
 };
@@ -53,7 +53,11 @@ impl Service {
                 Ok(daemon.archives().unpack(steps).await?.into_inner())
             };
             let relay = relay_to_daemon(first, rest, |request| request.step, unpack);
-            let unpacked = sandbox.unless_rolled_back(relay).await;
+            let unpacked = match sandbox.unless_rolled_back(relay).await {
+                Ok(unpacked) => Ok(unpacked),
+                Err(failure) => Err(mention_partial_copy(sandbox.explain(failure).await)),
+            };
+            sandbox.wait_for_room().await;
             store.conclude(entry, unpacked.as_ref().map(|_| "copied"));
             Ok(UploadResponse {
                 unpacked: Some(unpacked?),
@@ -84,6 +88,16 @@ impl Service {
             read,
         ))
     }
+}
+
+/// A daemon that is stopped during an upload cannot delete what it has unpacked so far.
+fn mention_partial_copy(mut failure: Failure) -> Failure {
+    if let (Reason::OutcomeUnknown, Some(hint)) = (failure.reason, &mut failure.hint) {
+        hint.push_str(
+            ". The partial copy is in a hidden directory, .sandboxd-*, at the destination",
+        );
+    }
+    failure
 }
 
 async fn send_archive(

@@ -34,6 +34,10 @@ const REMOVE_TIMEOUT: Duration = Duration::from_secs(5);
 const REMOVE_RETRY_DELAY: Duration = Duration::from_millis(1);
 /// A controller that exits removes an empty parent, perhaps just as another puts a sandbox in it.
 const CREATE_ATTEMPTS: u32 = 3;
+/// The file with what a sandbox had used before its current cgroups were created.
+const EARLIER_USAGE: &str = "usage";
+/// The file with the total that was last read.
+const USAGE_CHECKPOINT: &str = "usage-checkpoint";
 
 pub(crate) struct Cgroup {
     pub directory: PathBuf,
@@ -216,8 +220,21 @@ fn is_enforced(sandbox: &SandboxContext, limit: Limit, pid: i32) -> io::Result<b
 /// What the sandbox has used over all its starts. `None` if it has never had a cgroup.
 pub(crate) fn usage(sandbox: &SandboxContext) -> Option<ResourceUsage> {
     let current = ResourceUsage::of_cgroups(&read_list(sandbox).ok()?);
-    let total = earlier_usage(sandbox).followed_by(current);
+    let counted = read_usage(sandbox, EARLIER_USAGE).followed_by(current);
+    // A reboot deletes the cgroups with what they have counted.
+    let checkpoint = read_usage(sandbox, USAGE_CHECKPOINT);
+    let total = ResourceUsage {
+        cpu_time: counted.cpu_time.max(checkpoint.cpu_time),
+        peak_memory: counted.peak_memory.max(checkpoint.peak_memory),
+    };
     (total != ResourceUsage::default()).then_some(total)
+}
+
+/// Saves a result of [`usage`], which is never less from then on.
+pub(crate) fn save_checkpoint(sandbox: &SandboxContext, total: ResourceUsage) {
+    if total != read_usage(sandbox, USAGE_CHECKPOINT) {
+        write_usage(sandbox, USAGE_CHECKPOINT, total);
+    }
 }
 
 /// Removes the cgroups of a sandbox that does not run, and records `total` as its usage so far.
@@ -226,11 +243,8 @@ pub(crate) async fn remove(sandbox: &SandboxContext, total: Option<ResourceUsage
     for cgroup in read_list(sandbox).map_err(removal_error)? {
         remove_when_empty(&cgroup).await.map_err(removal_error)?;
     }
-    if let Some(total) = total
-        && let Ok(text) = serde_json::to_vec(&(total.cpu_time, total.peak_memory))
-    {
-        // A full disk must not keep a sandbox from stopping.
-        let _ = fs::write(usage_file(sandbox), text);
+    if let Some(total) = total {
+        write_usage(sandbox, EARLIER_USAGE, total);
     }
     Ok(())
 }
@@ -257,8 +271,8 @@ pub(crate) async fn clean_up() {
     Parent::remove_if_empty().await;
 }
 
-fn earlier_usage(sandbox: &SandboxContext) -> ResourceUsage {
-    let text = fs::read(usage_file(sandbox)).unwrap_or_default();
+fn read_usage(sandbox: &SandboxContext, name: &str) -> ResourceUsage {
+    let text = fs::read(sandbox.directory.join(name)).unwrap_or_default();
     let (cpu_time, peak_memory) = serde_json::from_slice(&text).unwrap_or_default();
     ResourceUsage {
         cpu_time,
@@ -266,8 +280,11 @@ fn earlier_usage(sandbox: &SandboxContext) -> ResourceUsage {
     }
 }
 
-fn usage_file(sandbox: &SandboxContext) -> PathBuf {
-    sandbox.directory.join("usage")
+/// Errors are ignored, since a full disk must not keep a sandbox from stopping.
+fn write_usage(sandbox: &SandboxContext, name: &str, usage: ResourceUsage) {
+    if let Ok(text) = serde_json::to_vec(&(usage.cpu_time, usage.peak_memory)) {
+        let _ = fs::write(sandbox.directory.join(name), text);
+    }
 }
 
 fn write_list(sandbox: &SandboxContext, cgroups: &[Cgroup]) -> io::Result<()> {

@@ -130,6 +130,11 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// Stops the machine if something on the host has removed its memory or CPU limit. Returns whether it has.
+    async fn stop_if_limits_lapsed(&self, _sandbox: &SandboxContext) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The disk space that the sandbox has taken, in bytes, if the backend can measure it. Does not start the machine.
     async fn disk_usage(&self, sandbox: &SandboxContext) -> Option<u64> {
         let footprint = self.footprint(sandbox).await.ok()??;

@@ -24,7 +24,8 @@ use super::{
 };
 use crate::{Sandbox, Sandboxes, backend::blocking_io};
 
-/// How often to note which sandboxes have run, so that a round can leave out the idle ones.
+/// How often to note which sandboxes have run, so that a round can leave out the idle ones. Those that have run
+/// also have their limits checked and their usage saved.
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_CONCURRENT_LOOKS: usize = 8;
 /// How long a round waits for a backend to say where a sandbox is.
@@ -126,8 +127,14 @@ fn all(sandboxes: &Sandboxes) -> Vec<Arc<Sandbox>> {
 }
 
 async fn sample_activity(sandboxes: Vec<Arc<Sandbox>>) {
+    // This overlaps the previous sample, so that nothing between the two is missed.
+    let since_ms = now_ms() - 2 * SAMPLE_INTERVAL.as_millis() as i64;
     let sample = |sandbox: Arc<Sandbox>| async move {
-        sandbox.activity().has_run_since(&sandbox, 0).await;
+        if sandbox.activity().has_run_since(&sandbox, since_ms).await {
+            sandbox.stop_if_limits_lapsed().await;
+            // Reading the usage also saves it, in case the machine reboots.
+            sandbox.backend().resource_usage(&sandbox.context).await;
+        }
     };
     stream::iter(sandboxes)
         .for_each_concurrent(MAX_CONCURRENT_LOOKS, sample)
@@ -174,8 +181,9 @@ async fn run_round(sandboxes: &Sandboxes, pressure: &mut Pressure, before: Suppl
         }
     }
     join_all(stops).await;
-    // A full disk loses no more space, so without this there would be no further round to decide in.
-    if culprits.is_empty() && suspects.iter().any(|suspect| suspect.report.is_err()) {
+    // The history needs room, whoever has filled the disk. And a full disk loses no more space, so without this there would be
+    // no further round to decide in.
+    if culprits.is_empty() {
         reserve::release_reserve_if_full(&sandboxes.host.home.state);
     }
 }

@@ -327,6 +327,27 @@ impl Sandbox {
         }
     }
 
+    /// Stops a sandbox that has lost a limit. Its next use starts it within its limits again.
+    pub(crate) async fn stop_if_limits_lapsed(&self) {
+        let machine = &self.spec.machine;
+        if machine.memory.is_none() && machine.cpus.is_none() {
+            return;
+        }
+        // A daemon that is being started is checked then.
+        let Ok(_stopping) = self.locks.daemon.try_lock() else {
+            return;
+        };
+        match self.backend().stop_if_limits_lapsed(&self.context).await {
+            Ok(true) => self.connection.clear(),
+            Ok(false) => {}
+            Err(failure) => tracing::warn!(
+                "the limits of {} were not checked: {}",
+                self.id,
+                failure.message
+            ),
+        }
+    }
+
     /// The caller holds `locks.daemon`.
     pub(super) async fn stop_daemon(&self) -> Result<()> {
         self.connection.clear();
