@@ -63,7 +63,7 @@ fn only_listed_hosts_are_reached_through_the_proxy(target: Target) {
         );
     }
     assert_eq!(
-        sandbox.sh("sed '1d; /^lo\t/d' /proc/net/route").is_empty(),
+        sandbox.sh("tail -n +2 /proc/net/route").is_empty(),
         target != Target::Kubernetes
     );
     blocked.check();

@@ -150,11 +150,12 @@ fn own_address() -> Vec<u8> {
     netlink::message(libc::RTM_NEWADDR, libc::NLM_F_CREATE, &header, &[address])
 }
 
-/// `ip route add default dev lo`. Without a route, a connection would fail before any rule saw it.
+/// `ip route add default dev lo table default`. Without a route, a connection would fail before any rule saw it. The main
+/// table stays empty, so that no program takes this for a way out.
 fn default_route() -> Vec<u8> {
     let family_to_service = [libc::AF_INET as u8, 0, 0, 0];
     let table_to_type = [
-        libc::RT_TABLE_MAIN,
+        libc::RT_TABLE_DEFAULT,
         libc::RTPROT_BOOT,
         libc::RT_SCOPE_LINK,
         libc::RTN_UNICAST,
