@@ -1,7 +1,7 @@
 //! Adds up the files of a sandbox, which may be changing them.
 //!
 //! Unlike [`measure`](super::measure), this expects entries to vanish, has no limit on depth, and counts deleted files that
-//! are still open.
+//! are still open. A file in a lower layer never counts as changed.
 
 use std::{
     collections::HashSet,
@@ -28,8 +28,37 @@ use crate::jail::users;
 /// An empty file takes an inode, so it is not free.
 const MIN_FILE_BYTES: u64 = 4096;
 
-/// The directories that an overlay shows as one, from the top down.
-type Merged = Vec<OwnedFd>;
+/// The directories that an overlay shows as one.
+struct Merged {
+    /// From the top down.
+    directories: Vec<OwnedFd>,
+    /// Whether the first of them is in the top layer.
+    has_top: bool,
+}
+
+impl Merged {
+    fn from_top(directories: Vec<OwnedFd>) -> Self {
+        Self {
+            directories,
+            has_top: true,
+        }
+    }
+
+    fn layer_at(&self, index: usize) -> Layer {
+        if self.has_top && index == 0 {
+            Layer::Top
+        } else {
+            Layer::Lower
+        }
+    }
+}
+
+/// Where a file is. Whatever is outside the overlay counts as `Top`, since the sandbox can change it.
+#[derive(Clone, Copy, PartialEq)]
+enum Layer {
+    Top,
+    Lower,
+}
 
 pub(super) fn measure(request: &MeasureSandbox, owners: &UserMapping) -> io::Result<LayerReport> {
     let mut total = Total {
@@ -49,13 +78,13 @@ pub(super) fn measure(request: &MeasureSandbox, owners: &UserMapping) -> io::Res
     for layer in &request.layers {
         layers.push(open_directory(CWD, layer)?);
     }
-    total.add_tree(layers)?;
+    total.add_tree(Merged::from_top(layers))?;
     for path in &request.paths {
         match unless_gone(fs::lstat(path))? {
             Some(stat) if is_directory(&stat) => {
-                total.add_tree(vec![open_directory(CWD, path)?])?
+                total.add_tree(Merged::from_top(vec![open_directory(CWD, path)?]))?
             }
-            Some(stat) => total.add_file(&stat),
+            Some(stat) => total.add_file(&stat, Layer::Top),
             None => {}
         }
     }
@@ -88,13 +117,13 @@ impl Total {
     ) -> io::Result<()> {
         let directory = Rc::new(directory);
         let mut shown = HashSet::new();
-        for layer in directory.iter() {
+        for (index, layer) in directory.directories.iter().enumerate() {
             let names = match list_names(layer) {
                 Err(error) if Errno::from_io_error(&error).is_some_and(is_gone) => continue,
                 names => names?,
             };
             for name in names {
-                if directory.len() > 1 && !shown.insert(name.clone()) {
+                if directory.directories.len() > 1 && !shown.insert(name.clone()) {
                     continue;
                 }
                 let stat = fs::statat(layer, &name, AtFlags::SYMLINK_NOFOLLOW);
@@ -102,7 +131,7 @@ impl Total {
                     continue;
                 };
                 if !is_whiteout(&stat) {
-                    self.add_file(&stat);
+                    self.add_file(&stat, directory.layer_at(index));
                 }
                 if is_directory(&stat) {
                     pending.push((directory.clone(), name));
@@ -125,7 +154,7 @@ impl Total {
                 && FileType::from_raw_mode(stat.st_mode).is_file()
                 && (stat.st_dev == store.st_dev || !is_in_memory(&file))
             {
-                self.add_file(&stat);
+                self.add_file(&stat, Layer::Top);
             }
         }
     }
@@ -134,7 +163,7 @@ impl Total {
         clippy::unnecessary_cast,
         reason = "the types of these fields depend on the architecture"
     )]
-    fn add_file(&mut self, stat: &Stat) {
+    fn add_file(&mut self, stat: &Stat, layer: Layer) {
         let may_repeat = !is_directory(stat) && stat.st_nlink != 1;
         if may_repeat && !self.counted.insert((stat.st_dev, stat.st_ino)) {
             return;
@@ -144,7 +173,7 @@ impl Total {
         self.report.entries += 1;
         // A program can set a file's other times, but not this one.
         let changed_ms = stat.st_ctime as i64 * 1000 + stat.st_ctime_nsec as i64 / 1_000_000;
-        if changed_ms >= self.since_ms {
+        if layer == Layer::Top && changed_ms >= self.since_ms {
             self.report.changed_bytes += bytes;
             self.report.changed_entries += 1;
         }
@@ -154,16 +183,20 @@ impl Total {
 /// Opens a subdirectory in each layer, down to the first that hides those below it.
 fn open_merged(parent: &Merged, name: &CStr) -> io::Result<Merged> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let mut merged = Vec::new();
-    for layer in parent {
+    let mut merged = Merged {
+        directories: Vec::new(),
+        has_top: false,
+    };
+    for (index, layer) in parent.directories.iter().enumerate() {
         let directory = match fs::openat2(layer, name, flags, Mode::empty(), ResolveFlags::NO_XDEV)
         {
             Err(Errno::NOENT) => continue,
             Err(error) if is_gone(error) => break,
             directory => directory?,
         };
-        let hides_the_rest = parent.len() > 1 && is_opaque(&directory);
-        merged.push(directory);
+        let hides_the_rest = parent.directories.len() > 1 && is_opaque(&directory);
+        merged.directories.push(directory);
+        merged.has_top |= parent.layer_at(index) == Layer::Top;
         if hides_the_rest {
             break;
         }

@@ -73,6 +73,7 @@ pub(crate) async fn footprint(
         other_paths,
         inherited_bytes: inherited_bytes(backend).await?,
         owners: None,
+        quota: None,
     }))
 }
 

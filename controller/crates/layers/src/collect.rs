@@ -118,6 +118,7 @@ impl Layers {
         // A later controller must not take a half-deleted layer for a whole one. This fails only on a full disk, and the
         // layer is then among the first that such a controller deletes.
         let _ = self.store.set_layer_digest(id, None);
+        self.release_quota(id);
         if !remove_directory(self.path(id)).await? {
             let owners = self.image_owners().await?;
             self.run(&owners, Work::Remove(id.into())).await?;

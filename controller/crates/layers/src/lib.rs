@@ -15,6 +15,7 @@ pub mod helper;
 mod jobs;
 mod overlay;
 mod owners;
+mod quota;
 mod stack;
 mod store;
 mod subuid;
@@ -23,6 +24,7 @@ pub use self::{
     compact::MAX_SNAPSHOT_LAYERS,
     overlay::{MAX_IMAGE_LAYERS, OverlaySupport},
     owners::{Owners, UserMode, is_mapped},
+    quota::{NoQuotas, Quota, QuotaAmount, check_quotas},
     stack::Stack,
     store::{Holder, Layers},
 };

@@ -55,8 +55,8 @@ impl BackendFactory for LocalFactory {
         copy_variables(&["DOCKER_CONFIG", "HOME", "PATH", "RUSTUP_HOME"], env);
     }
 
-    fn probes(&self, _: &Home, _: &HostEnv) -> Vec<Probe> {
-        vec![doctor::probe()]
+    fn probes(&self, home: &Home, _: &HostEnv) -> Vec<Probe> {
+        vec![doctor::probe(home)]
     }
 
     fn check_host(&self) -> Vec<HostCheck> {

@@ -4,8 +4,9 @@ use std::{env, fs, path::Path};
 
 use nix::unistd::Uid;
 use sandboxctl_config::BUILT_IN;
+use sandboxctl_host::home::Home;
 use sandboxctl_images::SCRATCH;
-use sandboxctl_layers::UserMode;
+use sandboxctl_layers::{NoQuotas, UserMode, check_quotas};
 use sandboxctl_sandbox::{
     backend::{HostCheck, Probe},
     systemd,
@@ -19,7 +20,7 @@ use crate::{apparmor, backend::NAME};
 
 const MIN_KERNEL: [u32; 2] = [5, 14];
 
-pub(crate) fn probe() -> Probe {
+pub(crate) fn probe(home: &Home) -> Probe {
     let request = CreateRequest {
         profile: Some(BUILT_IN.into()),
         ..Default::default()
@@ -30,6 +31,10 @@ pub(crate) fn probe() -> Probe {
     };
     let with_cpus = CreateRequest {
         cpus: Some(0.5),
+        ..request.clone()
+    };
+    let with_disk = CreateRequest {
+        disk: Some(256 << 20),
         ..request.clone()
     };
     let with_image = CreateRequest {
@@ -46,6 +51,7 @@ pub(crate) fn probe() -> Probe {
             image_probe(with_image),
             limit_probe("local --memory", with_memory),
             limit_probe("local --cpus", with_cpus),
+            disk_probe(with_disk, home),
         ],
     }
 }
@@ -79,6 +85,31 @@ fn limit_probe(check: &'static str, request: CreateRequest) -> Probe {
         diagnose: Box::new(|failure| failure),
         follow_ups: Vec::new(),
     }
+}
+
+fn disk_probe(request: CreateRequest, home: &Home) -> Probe {
+    let state = home.state.clone();
+    Probe {
+        check: "local --disk",
+        request,
+        success: Box::new(move |_| describe_disk_limit(&state)),
+        diagnose: Box::new(|failure| failure),
+        follow_ups: Vec::new(),
+    }
+}
+
+fn describe_disk_limit(state: &Path) -> String {
+    let obstacle = match check_quotas(state) {
+        Ok(()) => return "a project quota enforces it, so writes fail at the limit".into(),
+        Err(NoQuotas::NotEnforced) => {
+            "needs root, and the state on XFS or ext4 mounted with prjquota"
+        }
+        Err(NoQuotas::NotRoot) => "needs the controller to be the host's root",
+        Err(NoQuotas::InProject) => {
+            "would take sandboxes out of the project that the state directory is in"
+        }
+    };
+    format!("a watchdog stops a sandbox that exceeds it. A quota {obstacle}")
 }
 
 /// Returns `None` where the sandboxes do not depend on a user's service manager.

@@ -23,5 +23,6 @@ pub(crate) async fn find(sandbox: &SandboxContext, settings: &LocalSettings) -> 
         ],
         inherited_bytes: 0,
         owners: Some(owners),
+        quota: storage::quota(sandbox, &stack),
     })
 }

@@ -5,7 +5,9 @@ use std::{fs::File, path::PathBuf};
 use sandboxctl_layers::Holder;
 use sandboxctl_sandbox::{
     Daemon,
-    backend::{DaemonListener, MachineStatus, SandboxContext, state_write_error},
+    backend::{
+        DaemonListener, MachineStatus, SandboxContext, raise_quota_for_start, state_write_error,
+    },
 };
 use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan, layers::WORK};
 use tokio::net::UnixStream;
@@ -34,6 +36,11 @@ pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) 
     let cgroups = cgroup::recreate(sandbox).await?;
     let stack = storage::stack(sandbox, settings)?;
     let owners = storage::owners(&sandbox.host.layers, settings, &stack).await?;
+    if let Some(limit) = sandbox.spec.disk
+        && let Some(quota) = storage::quota(sandbox, &stack)
+    {
+        raise_quota_for_start(&quota, limit)?;
+    }
     let parts = jail::Parts {
         sandbox,
         settings,

@@ -70,7 +70,7 @@ pub(crate) async fn share(
         .add_snapshot_layer(&owners, &stack.part(..top), stack.part(top..), fixed)
         .await?;
     // The sandbox lets go of its top layer first, so that no crash leaves it writing to a snapshot.
-    let continued = storage::with_new_top(layers, &owners, shared.clone())?;
+    let continued = storage::with_new_top(sandbox, &owners, shared.clone())?;
     layers.set_stack(Holder::Sandbox(&sandbox.id), &continued)?;
     layers.set_stack(Holder::Snapshot(&snapshot.id), &shared)
 }
@@ -104,7 +104,7 @@ pub(crate) async fn save(
     if let Some(mount) = mount
         && settings.image.is_some()
     {
-        saved = storage::with_new_top(layers, &layers.image_owners().await?, saved)?;
+        saved.push(layers.create(&layers.image_owners().await?)?);
         let staged = layers.path(saved.top()).join(STAGED);
         copy_directory(
             mount.path.clone(),

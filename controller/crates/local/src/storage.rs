@@ -13,7 +13,7 @@ use std::{
 
 use nix::unistd::Uid;
 use sandboxctl_host::lock;
-use sandboxctl_layers::{Holder, Layers, Owners, Stack};
+use sandboxctl_layers::{Holder, Layers, Owners, Quota, Stack};
 use sandboxctl_sandbox::backend::{
     SandboxContext, SnapshotDirectory, blocking_io, state_write_error,
 };
@@ -35,10 +35,10 @@ pub(crate) async fn create(sandbox: &SandboxContext, settings: &LocalSettings) -
                     .because(format!("the image {} has just been removed", image.name))
                     .hint("try again")
             })?;
-            with_new_top(layers, &layers.image_owners().await?, stored.layers)?
+            with_new_top(sandbox, &layers.image_owners().await?, stored.layers)?
         }
         None => {
-            let stack = layers.create(&Owners::single(settings.host_ids()))?;
+            let stack = create_top(sandbox, &Owners::single(settings.host_ids()))?;
             for (name, mode) in DIRECTORIES {
                 let path = layers.files(stack.top()).join(name);
                 create_directory(&path, mode, settings.host_ids()).map_err(state_write_error)?;
@@ -65,11 +65,11 @@ pub(crate) async fn restore(
     let saved = layers.stack(Holder::Snapshot(&snapshot.id))?;
     let stack = if settings.image.is_none() && saved.is_empty() {
         // A snapshot from before state format 3 has its files in its own directory.
-        copy_from(layers, &snapshot.path, snapshot, settings).await?
+        copy_from(sandbox, &snapshot.path, snapshot, settings).await?
     } else if saved.len() == 1 && !can_use_overlay(layers, settings).await {
-        copy_from(layers, &layers.files(saved.top()), snapshot, settings).await?
+        copy_from(sandbox, &layers.files(saved.top()), snapshot, settings).await?
     } else {
-        with_new_top(layers, &owners(layers, settings, &saved).await?, saved)?
+        with_new_top(sandbox, &owners(layers, settings, &saved).await?, saved)?
     };
     // A rollback also undoes the changes to this file, which is in no layer.
     let _ = fs::remove_file(jail::hosts_path(sandbox));
@@ -77,7 +77,7 @@ pub(crate) async fn restore(
 }
 
 async fn copy_from(
-    layers: &Arc<Layers>,
+    sandbox: &SandboxContext,
     directory: &Path,
     snapshot: &SnapshotDirectory,
     settings: &LocalSettings,
@@ -88,10 +88,10 @@ async fn copy_from(
         Some(snapshot.copy_lock.lock().await)
     };
     let owner = settings.host_ids();
-    let stack = layers.create(&Owners::single(owner))?;
+    let stack = create_top(sandbox, &Owners::single(owner))?;
     for (name, _) in DIRECTORIES {
         let from = directory.join(name);
-        let to = layers.files(stack.top()).join(name);
+        let to = sandbox.host.layers.files(stack.top()).join(name);
         blocking_io(move || copy_tree(&from, &to, Some((owner.uid, owner.gid)), u64::MAX))
             .await
             .map_err(state_write_error)?;
@@ -180,10 +180,27 @@ pub(crate) async fn can_use_overlay(layers: &Arc<Layers>, settings: &LocalSettin
 
 /// Adds an empty layer for a sandbox to write to.
 pub(crate) fn with_new_top(
-    layers: &Arc<Layers>,
+    sandbox: &SandboxContext,
     owners: &Owners,
     mut stack: Stack,
 ) -> Result<Stack> {
-    stack.push(layers.create(owners)?);
+    stack.push(create_top(sandbox, owners)?);
     Ok(stack)
+}
+
+fn create_top(sandbox: &SandboxContext, owners: &Owners) -> Result<Stack> {
+    let layers = &sandbox.host.layers;
+    let layer = layers.create(owners)?;
+    if sandbox.spec.disk.is_some() {
+        layers.add_quota(layer.top())?;
+    }
+    Ok(layer)
+}
+
+/// The quota of the sandbox's top layer, if the kernel enforces one.
+pub(crate) fn quota(sandbox: &SandboxContext, stack: &Stack) -> Option<Quota> {
+    match sandbox.spec.disk {
+        Some(_) => sandbox.host.layers.quota(stack),
+        None => None,
+    }
 }

@@ -70,7 +70,7 @@ pub(crate) struct SandboxOptions {
     /// Maximum number of processes and threads [default: 4096]
     #[arg(long, value_name = "COUNT")]
     pub pids: Option<u64>,
-    /// Limit on the size of the sandbox's files, such as 10GiB. The sandbox is stopped when they exceed it
+    /// Limit on the size of the sandbox's files, such as 10GiB. Beyond it, writes fail or the sandbox is stopped
     #[arg(long, value_name = "SIZE")]
     pub disk: Option<Size>,
     /// Use a separate part of the profile's agent memory, for example one per end user

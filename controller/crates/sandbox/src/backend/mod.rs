@@ -38,7 +38,7 @@ pub use self::{
 use crate::{Daemon, EmbeddedDaemon, MachineSpec};
 pub use crate::{
     binary::{Binary, architecture, require_architecture},
-    disk::Footprint,
+    disk::{Footprint, raise_quota_for_start},
     host::{Host, blocking_io, state_write_error},
     host_paths::{expand_home, resolve_shareable, toolchain_program},
     layout::{

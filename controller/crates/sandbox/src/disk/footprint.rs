@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use sandboxctl_layers::Owners;
+use sandboxctl_layers::{Owners, Quota};
 use sandboxd_proto::{
     Reason, Result,
     daemon::{Ids, LayerReport, MeasureSandbox, layer_job::Work},
@@ -31,11 +31,25 @@ pub struct Footprint {
     pub inherited_bytes: u64,
     /// The owners of the files. `None` if only root can read them.
     pub owners: Option<Owners>,
+    /// The quota of the top layer, if the kernel enforces one.
+    pub quota: Option<Quota>,
+}
+
+/// What counts toward a `disk` limit.
+#[derive(Default)]
+pub(super) struct Measurement {
+    pub bytes: u64,
+    /// The part of `bytes` that is in the files of snapshots.
+    pub snapshot_bytes: u64,
 }
 
 impl Footprint {
     /// The bytes that count toward a `disk` limit.
     pub async fn size(&self, host: &Host) -> Result<u64> {
+        Ok(self.measure(host).await?.bytes)
+    }
+
+    pub(super) async fn measure(&self, host: &Host) -> Result<Measurement> {
         let layers = self.snapshot_layers.iter().chain([&self.top_layer]);
         let request = MeasureSandbox {
             layers: layers.rev().map(|path| text(path)).collect(),
@@ -43,7 +57,13 @@ impl Footprint {
             processes: self.processes().await,
             since_ms: 0,
         };
-        Ok(self.run(host, request).await?.bytes + self.inherited_bytes)
+        let report = self.run(host, request).await?;
+        let bytes = report.bytes + self.inherited_bytes;
+        Ok(Measurement {
+            bytes,
+            // Since time zero, every file counts as changed unless it is in a lower layer.
+            snapshot_bytes: bytes.saturating_sub(report.changed_bytes),
+        })
     }
 
     /// Measures what the machine can change on the state's disk, which may include the directory that it mounts.

@@ -7,11 +7,12 @@ use sandboxd_archive::DiskSpace;
 use sandboxd_proto::{Reason, Result};
 use tokio::time::{self, Instant};
 
-use super::{MAX_POLL_INTERVAL, MAX_WRITE_RATE, activity::Activity, poll_interval, stop::Cause};
+use super::{
+    CLEANUP_ALLOWANCE, Footprint, MAX_POLL_INTERVAL, MAX_WRITE_RATE, activity::Activity,
+    footprint::Measurement, poll_interval, quota, stop::Cause,
+};
 use crate::Sandbox;
 
-/// How much a sandbox that starts over its limit may still grow, so that the commands that clean up can run.
-const CLEANUP_ALLOWANCE: u64 = 1 << 20;
 /// Unless the disk loses space, an active sandbox is measured for at most one part in this many of the time.
 const ROUTINE_PARTS: u32 = 20;
 /// A limit must not lapse, so this many failed measurements in a row stop the sandbox.
@@ -30,16 +31,25 @@ pub(super) async fn enforce(
     };
     let began = Instant::now();
     // A sandbox that cannot be measured still starts, so that it can delete whatever is in the way.
-    let measured = footprint.size(&sandbox.host).await;
+    let measured = Reading::take(sandbox, &footprint).await;
     let failures = u32::from(measured.is_err());
-    let size = measured.unwrap_or(0);
+    let reading = measured.unwrap_or_default();
+    let size = reading.size();
+    let snapshot_bytes = reading.measurement.snapshot_bytes;
+    let mut directory = footprint.top_layer;
+    if let Some(quota) = &footprint.quota {
+        quota.set_limits(quota::limits(limit, snapshot_bytes))?;
+        // A directory with a quota reports what is left of that as its disk's free space.
+        directory = sandbox.host.home.state.clone();
+    }
     let mut watchdog = Watchdog {
         sandbox: sandbox.clone(),
         activity,
-        directory: footprint.top_layer,
+        directory,
         limit,
         allowed: allowed_at(size, limit),
         size,
+        snapshot_bytes,
         measured_at: Instant::now(),
         measured_ms: now_ms(),
         walk_time: began.elapsed(),
@@ -62,6 +72,38 @@ fn allowed_at(size: u64, limit: u64) -> u64 {
     }
 }
 
+/// A measurement, as the watchdog judges it.
+#[derive(Default)]
+struct Reading {
+    measurement: Measurement,
+    /// The bytes that are not held against a sandbox with a quota. One that has only reached its quota must keep running.
+    tolerance: u64,
+}
+
+impl Reading {
+    async fn take(sandbox: &Sandbox, footprint: &Footprint) -> Result<Self> {
+        let Some(quota) = &footprint.quota else {
+            return Ok(Self {
+                measurement: footprint.measure(&sandbox.host).await?,
+                tolerance: 0,
+            });
+        };
+        // Files come and go during the walk.
+        let inodes_before = quota.usage()?.inodes;
+        let measurement = footprint.measure(&sandbox.host).await?;
+        let inodes = inodes_before.max(quota.usage()?.inodes);
+        let own_bytes = measurement.bytes - measurement.snapshot_bytes;
+        Ok(Self {
+            measurement,
+            tolerance: quota::tolerance(inodes).min(own_bytes),
+        })
+    }
+
+    fn size(&self) -> u64 {
+        self.measurement.bytes - self.tolerance
+    }
+}
+
 struct Watchdog {
     sandbox: Arc<Sandbox>,
     activity: Arc<Activity>,
@@ -72,6 +114,8 @@ struct Watchdog {
     allowed: u64,
     /// The result of the last measurement.
     size: u64,
+    /// The size of the snapshots' files that the quota, if there is one, was last set for.
+    snapshot_bytes: u64,
     measured_at: Instant,
     /// When the last measurement began.
     measured_ms: i64,
@@ -139,13 +183,13 @@ impl Watchdog {
     async fn check(&mut self) -> bool {
         let cause = match self.measure().await {
             Ok(None) => return false,
-            Ok(Some(size)) if size <= self.allowed => {
+            Ok(Some(reading)) if reading.size() <= self.allowed => {
                 self.failures = 0;
-                self.size = size;
-                self.allowed = self.allowed.min(allowed_at(size, self.limit));
+                self.size = reading.size();
+                self.allowed = self.allowed.min(allowed_at(self.size, self.limit));
                 return true;
             }
-            Ok(Some(size)) => Cause::over_limit(size, self.limit),
+            Ok(Some(reading)) => Cause::over_limit(reading.measurement.bytes, self.limit),
             Err(failure) => {
                 self.failures += 1;
                 if self.failures < MAX_FAILURES {
@@ -158,19 +202,33 @@ impl Watchdog {
     }
 
     /// Returns `None` if the sandbox has stopped.
-    async fn measure(&mut self) -> Result<Option<u64>> {
+    async fn measure(&mut self) -> Result<Option<Reading>> {
         let began = Instant::now();
         self.measured_ms = now_ms();
-        let size = async {
+        let reading = async {
             match self.sandbox.footprint().await? {
                 Some(footprint) if footprint.daemon_pid.is_none() => Ok(None),
-                Some(footprint) => footprint.size(&self.sandbox.host).await.map(Some),
+                Some(footprint) => {
+                    let reading = Reading::take(&self.sandbox, &footprint).await?;
+                    self.update_quota(&footprint, reading.measurement.snapshot_bytes)?;
+                    Ok(Some(reading))
+                }
                 None => Err(Reason::Unavailable.because("the controller no longer sees them")),
             }
         };
-        let size = size.await;
+        let reading = reading.await;
         self.walk_time = began.elapsed();
         self.measured_at = Instant::now();
-        size
+        reading
+    }
+
+    fn update_quota(&mut self, footprint: &Footprint, snapshot_bytes: u64) -> Result<()> {
+        if let Some(quota) = &footprint.quota
+            && snapshot_bytes != self.snapshot_bytes
+        {
+            quota.set_limits(quota::limits(self.limit, snapshot_bytes))?;
+            self.snapshot_bytes = snapshot_bytes;
+        }
+        Ok(())
     }
 }

@@ -3,12 +3,16 @@
 //! Both are watchdogs. They poll a disk's free space, which costs one system call, and walk a sandbox's files ([`Footprint`])
 //! only if its processes have run ([`activity`]). Neither asks the daemon for anything. A sandbox that they stop
 //! ([`stop`]) starts again on its next use. The [`reserve`] makes room for that, and for the history.
+//!
+//! Where the sandbox's top layer has a [`quota`], the kernel refuses the writes that would exceed the limit. The watchdog then
+//! keeps that quota up to date, and stops the sandbox only for files outside it.
 
 mod activity;
 mod footprint;
 mod limit;
 mod low_disk;
 mod pressure;
+mod quota;
 mod reserve;
 mod stop;
 
@@ -22,13 +26,17 @@ use sandboxd_proto::Result;
 
 pub(crate) use self::low_disk::{LowDiskRequests, watch_state_disk};
 use self::{activity::Activity, stop::Cause};
-pub use self::{footprint::Footprint, reserve::release_reserve_if_full};
+pub use self::{
+    footprint::Footprint, quota::raise_quota_for_start, reserve::release_reserve_if_full,
+};
 use crate::{Sandbox, pool::POOL_TEAM};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The fastest writing that polling is meant to keep up with, in bytes per second.
 const MAX_WRITE_RATE: u64 = 4 << 30;
+/// How much a sandbox that starts over its limit may still grow, so that the commands that clean up can run.
+const CLEANUP_ALLOWANCE: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct DiskState {
