@@ -36,9 +36,12 @@ class Host:
         self.shell.attempt("sandboxctl rm --label test; sandboxctl stop --now")
         self.machine.root.run(f"umount --lazy {DISK}; rm {DISK}.img")
 
+    def import_image(self):
+        self.shell.run("sandboxctl image import /srv/busybox-image.tar")
+
     def options(self, kind):
         if kind == "image":
-            self.shell.run("sandboxctl image import /srv/busybox-image.tar")
+            self.import_image()
         return f"--disk {LIMIT} {OPTIONS[kind]}"
 
     def create_idle(self, name, kind):
@@ -186,6 +189,18 @@ def test_slow_a_chain_of_snapshots_is_merged_and_keeps_its_limit(mount, file_sys
         host.shell.run("sandboxctl snapshot rm $(sandboxctl snapshot create box)")
     wait_until(lambda: len(host.projects()) < 24, "the projects of the merged layers are released")
     host.assert_fills_at("box", LIMIT - 26 * MIB // 4)
+
+
+def test_slow_each_step_of_a_build_has_a_quota(mount):
+    host = mount("xfs")
+    host.import_image()
+    host.shell.run(f"cat >{DISK}/home/config.toml", b'[profile.default.sandbox]\ndisk = "16MiB"\n')
+    steps = [f"FROM {IMAGE}", f"RUN {write(10, '/first')}", f"RUN ! {write(17, '/second')} && rm /second"]
+    host.shell.run(f"mkdir {DISK}/context; cat >{DISK}/context/Dockerfile", "\n".join(steps).encode())
+    host.shell.run(f"sandboxctl image build {DISK}/context --tag built")
+    host.shell.run("sandboxctl create --name box --label test=yes --backend local --image built")
+    assert int(host.run("box", "stat -c %s /first")) == 10 * MIB
+    host.assert_fills_at("box", LIMIT)
 
 
 def test_slow_the_watchdog_covers_the_hosts_file_which_is_outside_the_quota(mount):
