@@ -107,10 +107,15 @@ impl Sandbox {
         self.rig.run(&["inspect", "--json", &self.id]).json()
     }
 
-    /// Like [`Self::inspect`], without the usage, which changes by itself.
+    /// Like [`Self::inspect`], without what changes by itself.
     pub fn facts(&self) -> Value {
         let mut facts = self.inspect();
-        for field in ["cpu_time_ms", "peak_memory_bytes", "disk_used_bytes"] {
+        for field in [
+            "cpu_time_ms",
+            "peak_memory_bytes",
+            "disk_used_bytes",
+            "redirected",
+        ] {
             facts[field].take();
         }
         facts

@@ -9,7 +9,7 @@ import pytest
 COMMAND = re.compile(
     r"`([^`]+)`|(?:^|: )\s*((?:sudo|export|loginctl|systemctl|systemd-run|sandboxctl) .*)", re.MULTILINE
 )
-LOCAL_CHECKS = {"local", "local --image", "local --memory", "local --cpus", "local --disk"}
+LOCAL_CHECKS = {"local", "local --image", "local --memory", "local --cpus", "local --disk", "local network"}
 
 
 def doctor(shell, first=""):

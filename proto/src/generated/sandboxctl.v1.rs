@@ -6666,7 +6666,7 @@ pub struct CreateRequest {
     /// mounted directory.
     #[prost(string, repeated, tag = "30")]
     pub share: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The limit on the sandbox's files, in bytes. The sandbox is stopped when they exceed it.
+    /// The limit on the sandbox's files, in bytes. Beyond it, writes fail or the sandbox is stopped.
     #[prost(uint64, optional, tag = "31")]
     pub disk: ::core::option::Option<u64>,
     /// Private hosts that the sandbox may connect to, in addition to the profile's. Only the host's own operator may set
@@ -6837,6 +6837,10 @@ pub struct Sandbox {
     /// The sandbox's host name, unless that is its ID.
     #[prost(string, optional, tag = "43")]
     pub hostname: ::core::option::Option<::prost::alloc::string::String>,
+    /// Whether connections to every port are caught. If not, plain TCP has some limits. Absent while the daemon is not
+    /// connected.
+    #[prost(bool, optional, tag = "44")]
+    pub redirected: ::core::option::Option<bool>,
     /// The language servers that the `lsp` tool uses.
     #[prost(message, repeated, tag = "23")]
     pub language_servers: ::prost::alloc::vec::Vec<LanguageSupport>,

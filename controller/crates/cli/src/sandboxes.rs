@@ -329,6 +329,7 @@ pub(crate) async fn inspect(client: &Client, id: String, listing: OutputOptions)
     let response = client.sandboxes().inspect(request).await?;
     let sandbox = response.into_inner().sandbox.unwrap_or_default();
     let mut object = to_json(&sandbox);
+    object["redirected"] = sandbox.redirected.into();
     object["cpu_time_ms"] = sandbox.cpu_time_ms.into();
     object["peak_memory_bytes"] = sandbox.peak_memory_bytes.into();
     object["disk_used_bytes"] = sandbox.disk_used_bytes.into();

@@ -44,7 +44,7 @@ pub(crate) fn probe(home: &Home) -> Probe {
     };
     Probe {
         check: NAME,
-        request,
+        request: request.clone(),
         success: Box::new(|_| "sandboxes start and run commands".into()),
         diagnose: Box::new(diagnose),
         follow_ups: vec![
@@ -52,6 +52,7 @@ pub(crate) fn probe(home: &Home) -> Probe {
             limit_probe("local --memory", with_memory),
             limit_probe("local --cpus", with_cpus),
             disk_probe(with_disk, home),
+            network_probe(request),
         ],
     }
 }
@@ -82,6 +83,25 @@ fn limit_probe(check: &'static str, request: CreateRequest) -> Probe {
         check,
         request,
         success: Box::new(|_| "a cgroup enforces it".into()),
+        diagnose: Box::new(|failure| failure),
+        follow_ups: Vec::new(),
+    }
+}
+
+fn network_probe(request: CreateRequest) -> Probe {
+    let describe = |sandbox: &Sandbox| {
+        if sandbox.redirected() {
+            "any program can reach an allowed host".into()
+        } else {
+            "programs that ignore the proxy have some limits, because the kernel lacks nf_tables, nft_chain_nat, nft_ct, \
+             nft_log, nft_redir or nfnetlink_log"
+                .into()
+        }
+    };
+    Probe {
+        check: "local network",
+        request,
+        success: Box::new(describe),
         diagnose: Box::new(|failure| failure),
         follow_ups: Vec::new(),
     }

@@ -1,6 +1,6 @@
 //! What can be told about a sandbox without starting it.
 
-use std::path::Path;
+use std::{path::Path, sync::atomic::Ordering};
 
 use sandboxctl_host::principal::{DEFAULT_TEAM, Principal, Role};
 use sandboxd_proto::controller;
@@ -73,6 +73,9 @@ impl Sandbox {
                 .collect(),
             group: spec.group.clone(),
             hostname: machine.hostname.clone(),
+            redirected: self
+                .connected()
+                .map(|_| self.gateway.is_redirected.load(Ordering::Relaxed)),
             allow: permissions.allow,
             ask: permissions.ask,
             deny: permissions.deny,

@@ -2,7 +2,7 @@
 
 use std::{
     net::Ipv4Addr,
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering},
     time::Duration,
 };
 
@@ -72,14 +72,19 @@ impl Link {
             };
             let backend = sandbox.backend();
             let added = with_daemon_timeout(RESPONSE_TIMEOUT, backend.redirect(&sandbox.context));
-            added.await.flatten().unwrap_or_else(|failure| {
+            let has_added = added.await.flatten().unwrap_or_else(|failure| {
                 tracing::warn!(
                     "sandbox {} has no redirect: {}",
                     sandbox.id,
                     failure.message
                 );
                 false
-            })
+            });
+            sandbox
+                .gateway
+                .is_redirected
+                .store(has_added, Ordering::Relaxed);
+            has_added
         };
         *self.has_added_redirect.get_or_init(add).await
     }
@@ -101,6 +106,9 @@ impl Sandbox {
             Ok::<_, tonic::Status>((first, events))
         };
         let (first, events) = with_daemon_timeout(RESPONSE_TIMEOUT, listen).await??;
+        gateway
+            .is_redirected
+            .store(first.redirected, Ordering::Relaxed);
         let link = Arc::new(Link {
             daemon: daemon.clone(),
             sandbox: Arc::downgrade(self),

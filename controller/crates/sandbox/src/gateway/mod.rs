@@ -19,7 +19,7 @@ mod tcp;
 
 use std::{
     convert::Infallible,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicBool},
     time::Instant,
 };
 
@@ -57,6 +57,8 @@ pub struct Gateway {
     state: watch::Receiver<State>,
     net: Mutex<Option<Arc<Net>>>,
     refusals: Mutex<RefusalLog>,
+    /// Whether the daemon that listened last has the redirect.
+    pub(crate) is_redirected: AtomicBool,
     last_refused_lookup: Mutex<Option<(String, Instant)>>,
     pending_approvals: Mutex<PendingApprovals>,
     pub(crate) limits: Limits,
@@ -82,6 +84,7 @@ impl Gateway {
             state,
             net: Mutex::default(),
             refusals: Mutex::default(),
+            is_redirected: AtomicBool::new(false),
             last_refused_lookup: Mutex::default(),
             pending_approvals: Mutex::default(),
             limits: Limits::default(),
