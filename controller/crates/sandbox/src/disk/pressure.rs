@@ -111,19 +111,25 @@ impl Pressure {
         reports: &[(&'a str, Option<LayerReport>)],
     ) -> Vec<&'a str> {
         let loss = self.free_at_start.saturating_sub(supply.free);
-        self.free_at_start = supply.free;
-        self.free_at_last_round = supply.free;
+        let is_urgent = free_now < supply.floor / URGENT_PARTS;
+        let max_first_growth = if is_urgent {
+            max_plausible_growth(self.free_at_start.saturating_sub(free_now), supply.floor)
+        } else {
+            0
+        };
+        // The totals may include what was written during the round, so no later growth could explain that loss. But a disk
+        // that is all but full needs another round, for any sandbox that began to write during this one.
+        self.free_at_start = if is_urgent { supply.free } else { free_now };
+        self.free_at_last_round = self.free_at_start;
         self.since_ms = began_ms;
         let unmeasured_before = std::mem::take(&mut self.unmeasured);
-        let is_urgent = free_now < supply.floor / URGENT_PARTS;
-        let lost_in_round = supply.free.saturating_sub(free_now);
         let mut growths = Vec::new();
         for (id, report) in reports {
             if report.is_none() {
                 self.unmeasured.insert((*id).into());
             }
             let growth = match report {
-                Some(report) => self.growth(id, report, is_urgent, lost_in_round),
+                Some(report) => self.growth(id, report, max_first_growth),
                 // That is just enough to be stopped, unless another sandbox explains the loss.
                 None if unmeasured_before.contains(*id) => loss.div_ceil(2),
                 None => 0,
@@ -137,20 +143,12 @@ impl Pressure {
     }
 
     /// A changed file may have been large before, and only an earlier total can show that. So a sandbox's first measurement
-    /// counts against it only if there is no time for a second.
-    fn growth(
-        &mut self,
-        id: &str,
-        report: &LayerReport,
-        is_urgent: bool,
-        lost_in_round: u64,
-    ) -> u64 {
+    /// counts against it only if it is at most `max_first_growth`.
+    fn growth(&mut self, id: &str, report: &LayerReport, max_first_growth: u64) -> u64 {
         let (total, changed) = self.resource.amounts(report);
-        // The total may include what was written during the round, which the next period counts as lost.
-        let baseline = total.saturating_sub(lost_in_round);
-        match self.totals.insert(id.into(), baseline) {
+        match self.totals.insert(id.into(), total) {
             Some(before) => changed.min(total.saturating_sub(before)),
-            None if is_urgent => changed,
+            None if changed <= max_first_growth => changed,
             None => 0,
         }
     }
@@ -179,6 +177,13 @@ impl Pressure {
         }
         culprits
     }
+}
+
+/// The most that a sandbox can plausibly have written, if the disk has lost `loss` since the period began.
+///
+/// A period that began on a roomy disk can miss the start of a long write. On a low disk, rounds follow each loss.
+fn max_plausible_growth(loss: u64, floor: u64) -> u64 {
+    if loss >= floor { u64::MAX } else { 2 * loss }
 }
 
 #[cfg(test)]
@@ -268,6 +273,12 @@ mod tests {
                 .is_empty()
         );
         assert_eq!(round(&mut pressure, 0, &[("hog", 970, 970)]), ["hog"]);
+    }
+
+    #[test]
+    fn on_a_disk_that_is_all_but_full_a_large_file_is_not_blamed_for_a_small_loss() {
+        assert!(round(&mut starting_at(8), 5, &[("database", 100, 100)]).is_empty());
+        assert_eq!(round(&mut starting_at(8), 5, &[("hog", 3, 3)]), ["hog"]);
     }
 
     #[test]
