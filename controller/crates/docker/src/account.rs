@@ -7,7 +7,7 @@ use bollard::{
     query_parameters::{DownloadFromContainerOptions, UploadToContainerOptions},
 };
 use futures_util::StreamExt;
-use sandboxctl_sandbox::backend::{HOME, SandboxContext, state_write_error};
+use sandboxctl_sandbox::backend::{HOME, SandboxContext, resolver_file, state_write_error};
 use sandboxd_proto::{Failure, Result};
 
 use crate::{
@@ -29,6 +29,15 @@ const ACTION: &str = "add an account for the directory's owner";
 pub(crate) struct Table {
     name: &'static str,
     content: Vec<u8>,
+}
+
+impl Table {
+    pub(crate) fn resolver() -> Self {
+        Self {
+            name: "resolv.conf",
+            content: resolver_file().into(),
+        }
+    }
 }
 
 /// Reads the user and group tables of a container that has not started, and returns those that need an entry, with it added.

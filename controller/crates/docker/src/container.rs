@@ -80,7 +80,11 @@ pub(crate) async fn create(sandbox: &SandboxContext, backend: &DockerBackend) ->
     }
     let transport = create_first(&engine, sandbox, backend).await?;
     protect::refuse_links_into_mount(&engine, sandbox).await?;
-    let tables = account::changed_tables(&engine, sandbox, backend).await?;
+    let mut tables = account::changed_tables(&engine, sandbox, backend).await?;
+    // Podman sets no name server for a container with no network, and behind the relay no file can be mounted.
+    if engine.is_podman && transport == Transport::Relay {
+        tables.push(account::Table::resolver());
+    }
     if !tables.is_empty() {
         if !backend.settings.read_only_root {
             account::upload(&engine, &name, &tables).await?;

@@ -66,7 +66,12 @@ struct Redirect {
 }
 
 pub(super) fn serve(network: &Arc<Network>, sockets: Sockets) -> io::Result<()> {
-    let log = AsyncFd::with_interest(sockets.log, Interest::READABLE)?;
+    #[allow(
+        unsafe_code,
+        reason = "tokio has no safe way to watch a netlink socket"
+    )]
+    // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
+    let log = unsafe { AsyncFd::register_with_interest(sockets.log, Interest::READABLE) }?;
     let listener = TcpListener::from_std(sockets.listener.into())?;
     let redirect = Arc::new(Redirect {
         network: network.clone(),
