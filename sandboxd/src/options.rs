@@ -26,6 +26,7 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --bare                Creates no file but the working directory, and gives commands no default variables
   --user-path           Appends ~/.local/bin and similar directories to the PATH of commands
   --shared-workspace    Drops root permanently, and forbids creating setuid files
+  --shared-cgroup       Counts usage by process, because the cgroup also holds others
   --confine             Forbids new user namespaces, mounts and other system calls that can gain privileges
   --emulate-root        Stays the only user, and makes changes of user and owner appear to succeed
   --broker-renames      Renames the directories that an overlay refuses to rename
@@ -49,6 +50,7 @@ pub(crate) struct Options {
     pub bare: bool,
     pub user_path: bool,
     pub shared_workspace: bool,
+    pub shared_cgroup: bool,
     pub confine: bool,
     pub emulate_root: bool,
     pub broker_renames: bool,
@@ -92,6 +94,7 @@ impl Options {
                 "--bare" => options.bare = true,
                 "--user-path" => options.user_path = true,
                 "--shared-workspace" => options.shared_workspace = true,
+                "--shared-cgroup" => options.shared_cgroup = true,
                 "--confine" => options.confine = true,
                 "--emulate-root" => options.emulate_root = true,
                 "--broker-renames" => options.broker_renames = true,

@@ -285,7 +285,8 @@ impl DaemonService for DaemonControl {
         &self,
         _: Request<GetUsageRequest>,
     ) -> Result<Response<GetUsageResponse>, Status> {
-        let usage = blocking::run(|| Ok(usage::resources())).await?;
+        let shared_cgroup = self.context.clone()?.shared_cgroup;
+        let usage = blocking::run(move || Ok(usage::resources(shared_cgroup))).await?;
         Ok(Response::new(usage))
     }
 

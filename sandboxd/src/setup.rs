@@ -28,6 +28,8 @@ pub(crate) struct DaemonContext {
     pub bare: bool,
     /// Whether commands also find the programs that are installed in their home directory.
     pub user_path: bool,
+    /// Whether the daemon's cgroup is known to hold processes outside the sandbox.
+    pub shared_cgroup: bool,
     pub workspace: PathBuf,
     pub workdir: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
@@ -90,6 +92,7 @@ impl DaemonContext {
             privileged: Uid::effective().is_root() && !options.emulate_root,
             bare: options.bare,
             user_path: options.user_path,
+            shared_cgroup: options.shared_cgroup,
             workspace: resolve(&options.workspace)?,
             workdir: resolved_workdir.unwrap_or(workdir),
             shell: shell.unwrap_or_default(),

@@ -34,8 +34,11 @@ fn is_own_cgroup(cgroup: &Path) -> bool {
 }
 
 /// Takes each value from the sandbox's cgroup, or from its processes where no cgroup has it.
-pub(crate) fn resources() -> GetUsageResponse {
-    let mut usage = ResourceUsage::of_cgroups(&OWN_CGROUPS);
+///
+/// A cgroup of v1 does not list the processes of other namespaces, so only the controller can know that it is shared.
+pub(crate) fn resources(shared_cgroup: bool) -> GetUsageResponse {
+    let cgroups: &[&Path] = if shared_cgroup { &[] } else { &OWN_CGROUPS };
+    let mut usage = ResourceUsage::of_cgroups(cgroups);
     if !usage.is_complete() {
         usage = usage.or(process::total_usage());
     }

@@ -78,12 +78,15 @@ pub fn kill(pid: i32) {
     eventually("the process is dead", || !is_alive(pid));
 }
 
-/// Kills a sandbox's daemon. For a pod, also waits until the cluster notices, because a stream takes a moment to close.
+/// Kills a sandbox's daemon. For a pod or a relay, also waits until that is noticed, because a stream takes a moment to close.
 pub fn kill_daemon(sandbox: &Sandbox) {
     let restarts =
         || crate::cluster::pod(sandbox)["status"]["containerStatuses"][0]["restartCount"].as_u64();
     let before = sandbox.facts()["pod"].is_string().then(restarts);
     kill(daemon_pid(sandbox));
+    eventually("the relay's stream has closed", || {
+        sandbox.target != crate::Target::Relay || sandbox.inspect()["redirected"].is_null()
+    });
     eventually("its node has started it again", || {
         before.is_none_or(|before| restarts() > before)
     });

@@ -4,7 +4,9 @@ use std::io::{self, Read};
 
 use bollard::{
     models::Mount,
-    query_parameters::{DownloadFromContainerOptions, UploadToContainerOptions},
+    query_parameters::{
+        ContainerArchiveInfoOptions, DownloadFromContainerOptions, UploadToContainerOptions,
+    },
 };
 use futures_util::StreamExt;
 use sandboxctl_sandbox::backend::{HOME, SandboxContext, resolver_file, state_write_error};
@@ -14,7 +16,6 @@ use crate::{
     archive::Archive,
     backend::DockerBackend,
     config::write_readable,
-    container::link_target,
     engine::{Engine, http_status},
     mounts::bind_read_only,
 };
@@ -76,10 +77,17 @@ fn numeric_ids(user: &str) -> Option<(u32, u32)> {
 
 /// An image's `/etc` or its files can be links into the mounted directory, where the controller must write nothing.
 async fn is_link(engine: &Engine, container: &str, path: &str) -> Result<bool> {
-    let target = link_target(engine, container, path).await;
-    Ok(target
-        .map_err(|error| engine.failure(ACTION, error))?
-        .is_some())
+    let options = ContainerArchiveInfoOptions { path: path.into() };
+    let found = engine
+        .client
+        .get_container_archive_info(container, Some(options))
+        .await;
+    match found {
+        // For what is no link, Docker gives no target and Podman gives the path itself.
+        Ok(file) => Ok(!file.link_target.is_empty() && file.link_target != path),
+        Err(error) if http_status(&error) == Some(404) => Ok(false),
+        Err(error) => Err(engine.failure(ACTION, error)),
+    }
 }
 
 /// Returns the content of `/etc/NAME`, which is empty if the file is missing. `None` if it is too large or no regular file.

@@ -123,6 +123,10 @@ impl Backend for DockerBackend {
         disk::usage(sandbox, self).await
     }
 
+    fn directories_to_measure(&self, sandbox: &SandboxContext) -> Vec<String> {
+        disk::directories_to_measure(sandbox, self)
+    }
+
     async fn footprint(&self, sandbox: &SandboxContext) -> Result<Option<Footprint>> {
         disk::footprint(sandbox, self).await
     }

@@ -90,6 +90,9 @@ fn daemon_command(
     if engine.is_podman {
         command.push("--confine".to_owned());
     }
+    if !EnforcedLimits::of(engine).memory {
+        command.push("--shared-cgroup".to_owned());
+    }
     command
 }
 

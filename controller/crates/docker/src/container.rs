@@ -6,8 +6,7 @@ use bollard::{
     errors::Error,
     models::{ContainerCreateBody, ContainerInspectResponse},
     query_parameters::{
-        ContainerArchiveInfoOptions, CreateContainerOptions, LogsOptions, RemoveContainerOptions,
-        RemoveVolumeOptions,
+        CreateContainerOptions, LogsOptions, RemoveContainerOptions, RemoveVolumeOptions,
     },
 };
 use futures_util::StreamExt;
@@ -20,7 +19,7 @@ use crate::{
     backend::DockerBackend,
     config,
     engine::{Engine, http_status},
-    helper, mounts, protect, snapshot,
+    helper, mounts, podman_links, protect, snapshot,
 };
 
 const CREATE: &str = "create the container";
@@ -79,7 +78,7 @@ pub(crate) async fn create(sandbox: &SandboxContext, backend: &DockerBackend) ->
         return create_with(&engine, sandbox, backend, Transport::of(sandbox)).await;
     }
     let transport = create_first(&engine, sandbox, backend).await?;
-    protect::refuse_links_into_mount(&engine, sandbox).await?;
+    podman_links::refuse_links_into_mount(&engine, sandbox).await?;
     let mut tables = account::changed_tables(&engine, sandbox, backend).await?;
     // Podman sets no name server for a container with no network, and behind the relay no file can be mounted.
     if engine.is_podman && transport == Transport::Relay {
@@ -162,25 +161,6 @@ fn is_missing_bind_source(error: &Error) -> bool {
     error
         .to_string()
         .contains("bind source path does not exist")
-}
-
-/// Where `path` leads in a container, with every link resolved. `None` if it is no link.
-pub(crate) async fn link_target(
-    engine: &Engine,
-    container: &str,
-    path: &str,
-) -> Result<Option<PathBuf>, Error> {
-    let options = ContainerArchiveInfoOptions { path: path.into() };
-    let found = engine
-        .client
-        .get_container_archive_info(container, Some(options));
-    match found.await {
-        // For what is no link, Docker gives no target and Podman gives the path itself.
-        Ok(file) if file.link_target.is_empty() || file.link_target == path => Ok(None),
-        Ok(file) => Ok(Some(file.link_target.into())),
-        Err(error) if http_status(&error) == Some(404) => Ok(None),
-        Err(error) => Err(error),
-    }
 }
 
 pub(crate) fn is_running(container: &ContainerInspectResponse) -> bool {

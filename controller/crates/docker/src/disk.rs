@@ -81,12 +81,33 @@ pub(crate) async fn usage(sandbox: &SandboxContext, backend: &DockerBackend) -> 
     if let Some(footprint) = footprint(sandbox, backend).await.ok()? {
         return footprint.size(&sandbox.host).await.ok();
     }
+    if backend.settings.read_only_root {
+        // All its files are in volumes, so the daemon measures them.
+        return None;
+    }
     let engine = backend.engine().await.ok()?;
     let name = backend.container_name(sandbox);
     let options = InspectContainerOptions { size: true };
     let container = engine.client.inspect_container(&name, Some(options)).await;
     let written = u64::try_from(container.ok()?.size_rw?).ok()?;
     Some(written + inherited_bytes(backend).await.ok()?)
+}
+
+/// The volumes of a container with a read-only root.
+pub(crate) fn directories_to_measure(
+    sandbox: &SandboxContext,
+    backend: &DockerBackend,
+) -> Vec<String> {
+    let spec = &sandbox.spec;
+    let mut directories = Vec::new();
+    if backend.settings.read_only_root {
+        for directory in spec.writable_directories(backend.settings.home.as_deref()) {
+            if spec.mount.is_none() || !spec.workspace.starts_with(directory) {
+                directories.push(directory.to_string_lossy().into_owned());
+            }
+        }
+    }
+    directories
 }
 
 async fn inherited_bytes(backend: &DockerBackend) -> Result<u64> {

@@ -33,7 +33,7 @@ pub(crate) struct Engine {
     pub info: SystemInfo,
     /// Podman serves Docker's API, and differs in what it reports and in the options that it honours.
     pub is_podman: bool,
-    host: String,
+    pub host: String,
     connected_at: Instant,
 }
 

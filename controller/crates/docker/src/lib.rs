@@ -25,6 +25,7 @@ mod info;
 mod leftovers;
 mod limits;
 mod mounts;
+mod podman_links;
 mod protect;
 mod redirect;
 mod relay;

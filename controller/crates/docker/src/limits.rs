@@ -12,7 +12,7 @@ use crate::engine::Engine;
 
 #[derive(Default)]
 pub(crate) struct EnforcedLimits {
-    memory: bool,
+    pub memory: bool,
     pub swap: bool,
     pids: bool,
     cpus: bool,

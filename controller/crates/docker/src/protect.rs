@@ -11,7 +11,7 @@ use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
 
 use crate::{
     backend::DockerBackend,
-    container::{container_name, link_target},
+    container::container_name,
     engine::{Engine, http_status},
     helper::Helper,
     mounts::bind_read_only,
@@ -47,41 +47,6 @@ pub(crate) async fn protect_mount(
     };
     let result = helper.run(&engine, sandbox).await;
     result.map_err(|failure| failure.default_hint("use --copy"))
-}
-
-/// Refuses an image that would have Podman create a file in the mounted directory.
-///
-/// Podman follows the image's links when it creates a mount point. Docker replaces these paths before it mounts on them.
-pub(crate) async fn refuse_links_into_mount(
-    engine: &Engine,
-    sandbox: &SandboxContext,
-) -> Result<()> {
-    const MOUNT_POINTS: [&str; 9] = [
-        "/etc",
-        "/etc/group",
-        "/etc/hostname",
-        "/etc/hosts",
-        "/etc/passwd",
-        "/etc/resolv.conf",
-        "/run",
-        "/run/.containerenv",
-        "/run/secrets",
-    ];
-    if !engine.is_podman || sandbox.spec.mount.is_none() {
-        return Ok(());
-    }
-    for path in MOUNT_POINTS {
-        let target = link_target(engine, &container_name(sandbox), path).await;
-        let target = target.map_err(|error| engine.failure("check the image's links", error))?;
-        if target.is_some_and(|target| target.starts_with(&sandbox.spec.workspace)) {
-            return Err(Reason::Setup
-                .because(format!(
-                    "cannot mount a directory: the image's {path} is a link into it"
-                ))
-                .hint("use another image, or --copy"));
-        }
-    }
-    Ok(())
 }
 
 /// Refuses a container with a mounted directory whose image would run another program in place of the daemon.
