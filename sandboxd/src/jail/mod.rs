@@ -73,11 +73,15 @@ pub(crate) fn start() -> Result<()> {
     };
     let Some(daemon) = forked.step("create namespaces")? else {
         drop(ready_writer);
+        // The network needs no user, so it is set up while the parent maps those.
+        namespaces::bring_up_loopback().step("bring up the loopback interface")?;
+        // A kernel may lack nftables. The daemon then listens on each allowed port instead.
+        let redirect = redirect::Sockets::install().ok();
         if ready_reader.read_exact(&mut [0]).is_err() {
             // The parent has already printed the error.
             process::exit(1);
         }
-        match enter(&jail, sources)? {}
+        match enter(&jail, sources, redirect)? {}
     };
     println!("{daemon}");
     maps.write(daemon).step("map the sandbox's user")?;
@@ -98,16 +102,18 @@ fn join_cgroups(jail: &Jail) -> io::Result<Option<File>> {
 }
 
 /// Runs as the first process of the new namespaces, with every capability in them.
-fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
+fn enter(
+    jail: &Jail,
+    mut sources: Sources,
+    redirect: Option<redirect::Sockets>,
+) -> Result<Infallible> {
     nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP).step("create a cgroup namespace")?;
     sources.open_remaining(jail)?;
     users::become_user(jail.inside.unwrap_or_default()).step("become the user")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     mounts::build(jail, sources)?;
     unistd::sethostname(&jail.hostname).step("set the host name")?;
-    namespaces::bring_up_loopback().step("bring up the loopback interface")?;
-    // A kernel may lack nftables. The daemon then listens on each allowed port instead.
-    let redirect = redirect::Sockets::install().ok();
+    namespaces::tune_network();
     unistd::setsid().step("leave the terminal")?;
     let (_, hard_limit) = resource::getrlimit(Resource::RLIMIT_NPROC).step("limit processes")?;
     let processes = jail.max_processes.min(hard_limit);

@@ -107,10 +107,13 @@ pub(super) fn bring_up_loopback() -> io::Result<()> {
         )
     };
     Errno::result(outcome)?;
-    // As in a container, servers may take port 80. A host that locks the setting leaves them the higher ports.
+    Ok(())
+}
+
+/// Lets servers take port 80, as in a container, and connections wait for an approval. A host may lock these settings.
+pub(super) fn tune_network() {
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     let _ = fs::write("/proc/sys/net/ipv4/tcp_syn_retries", SYN_RETRIES);
-    Ok(())
 }
 
 /// Leaves `for_root` as the most that any program can have. The daemon alone also starts with `for_daemon`.

@@ -10,7 +10,7 @@ use sandboxctl_sandbox::{
     },
 };
 use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan, layers::WORK};
-use tokio::net::UnixStream;
+use tokio::{net::UnixStream, task::spawn_blocking};
 
 use crate::{
     cgroup, jail,
@@ -28,6 +28,11 @@ pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) 
     {
         return Daemon::handshake(stream).await;
     }
+    // Looking through the host's files takes about as long as creating the cgroups, so the two overlap.
+    let survey = settings
+        .image
+        .is_none()
+        .then(|| spawn_blocking(jail::system_nodes));
     let binary = &sandbox.host.binary;
     binary
         .link_into(&sandbox.run_dir())
@@ -40,10 +45,17 @@ pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) 
     {
         raise_quota_for_start(&quota, limit)?;
     }
+    let system_nodes = match survey {
+        Some(survey) => survey
+            .await
+            .map_err(|error| Reason::Internal.because(error.to_string()))?,
+        None => Vec::new(),
+    };
     let parts = jail::Parts {
         sandbox,
         settings,
         cgroups: &cgroups,
+        system_nodes: &system_nodes,
         stack: &stack,
         owners: &owners,
     };

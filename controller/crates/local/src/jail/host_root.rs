@@ -87,7 +87,7 @@ pub(super) fn default_environment(parts: &Parts<'_>) -> BTreeMap<String, String>
 
 /// All that lies below the workspace and the shares.
 pub(super) fn nodes(parts: &Parts<'_>) -> Vec<Node> {
-    let mut nodes = system_nodes();
+    let mut nodes = parts.system_nodes.to_vec();
     // A shared directory cannot be mounted on a link.
     for share in &parts.settings.shares {
         nodes.retain(|node| {
@@ -157,7 +157,7 @@ fn generated_etc_files(sandbox: &SandboxContext) -> [Node; 7] {
 }
 
 /// The host's programs and libraries, with the parts of `/etc` that they need.
-fn system_nodes() -> Vec<Node> {
+pub(crate) fn system_nodes() -> Vec<Node> {
     let mut paths: Vec<_> = SYSTEM_DIRS.iter().map(PathBuf::from).collect();
     paths.extend(etc_paths());
     let mut nodes = Vec::new();

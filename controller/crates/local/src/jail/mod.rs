@@ -17,7 +17,7 @@ use sandboxd_proto::{
     daemon::{Ids, Jail, Node, Overlay, node::Kind},
 };
 
-pub(crate) use self::host_root::default_path;
+pub(crate) use self::host_root::{default_path, system_nodes};
 use self::nodes::{Access, bind, bind_read_only, bind_share, node, path_string};
 use crate::{cgroup::Cgroup, resolve::is_root, settings::LocalSettings, toolchains::Toolchains};
 
@@ -48,6 +48,8 @@ pub(crate) struct Parts<'a> {
     pub sandbox: &'a SandboxContext,
     pub settings: &'a LocalSettings,
     pub cgroups: &'a [Cgroup],
+    /// The result of [`system_nodes`], for a sandbox without an image.
+    pub system_nodes: &'a [Node],
     pub stack: &'a Stack,
     /// The owners of the files in `stack`.
     pub owners: &'a Owners,
