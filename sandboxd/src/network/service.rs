@@ -107,7 +107,11 @@ impl Tunnels {
             "/tmp"
         };
         blocking::run(move || {
-            Ok(variables::write_bundle(directory, &certificates).unwrap_or_default())
+            let write_to = |directory| variables::write_bundle(directory, &certificates);
+            // The disk or the sandbox's quota may be full.
+            Ok(write_to(directory)
+                .or_else(|_| write_to("/dev/shm"))
+                .unwrap_or_default())
         })
         .await
     }

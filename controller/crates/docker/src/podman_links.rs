@@ -5,7 +5,7 @@
 use std::{error::Error, path::PathBuf, time::Duration};
 
 use base64::prelude::{BASE64_URL_SAFE, Engine as _};
-use hyper::{Request, client::conn::http1, header::HOST};
+use hyper::{Request, StatusCode, client::conn::http1, header::HOST};
 use hyper_util::rt::TokioIo;
 use sandboxctl_sandbox::backend::SandboxContext;
 use sandboxd_proto::{Reason, Result};
@@ -80,7 +80,12 @@ async fn resolve(
         .body(String::new())?;
     let response = timeout(REQUEST_TIMEOUT, sender.send_request(request)).await??;
     let Some(encoded) = response.headers().get("x-docker-container-path-stat") else {
-        return Ok(None);
+        // Podman fails to describe a file that is mounted from the host.
+        let is_own_mount = ["/etc/hosts", "/etc/resolv.conf"].contains(&path);
+        if response.status() == StatusCode::NOT_FOUND || is_own_mount {
+            return Ok(None);
+        }
+        return Err(response.status().to_string().into());
     };
     let stat: PathStat = serde_json::from_slice(&BASE64_URL_SAFE.decode(encoded)?)?;
     Ok(Some(stat.link_target))

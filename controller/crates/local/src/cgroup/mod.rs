@@ -219,8 +219,10 @@ fn is_enforced(sandbox: &SandboxContext, limit: Limit, pid: i32) -> io::Result<b
 
 /// What the sandbox has used over all its starts. `None` if it has never had a cgroup.
 pub(crate) fn usage(sandbox: &SandboxContext) -> Option<ResourceUsage> {
+    // In this order, a stop in between cannot make the current cgroups count twice.
+    let earlier = read_usage(sandbox, EARLIER_USAGE);
     let current = ResourceUsage::of_cgroups(&read_list(sandbox).ok()?);
-    let counted = read_usage(sandbox, EARLIER_USAGE).followed_by(current);
+    let counted = earlier.followed_by(current);
     // A reboot deletes the cgroups with what they have counted.
     let checkpoint = read_usage(sandbox, USAGE_CHECKPOINT);
     let total = ResourceUsage {

@@ -6,10 +6,12 @@ use sandboxctl_host::{lock, progress::ProgressReporter};
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        FreezeRequest, FreezeResponse, GetUsageRequest, GetUsageResponse, HelloRequest,
-        HelloResponse, MeasureDiskRequest, MeasureDiskResponse, SetDeadlineRequest,
-        SetDeadlineResponse,
+        AnswerRequest, AnswerResponse, CarryRequest, CarryResponse, FreezeRequest, FreezeResponse,
+        GetUsageRequest, GetUsageResponse, HelloRequest, HelloResponse, ListPortsRequest,
+        ListPortsResponse, ListenRequest, ListenResponse, MeasureDiskRequest, MeasureDiskResponse,
+        SetDeadlineRequest, SetDeadlineResponse,
         daemon_service_server::{DaemonService, DaemonServiceServer},
+        tunnel_service_server::{TunnelService, TunnelServiceServer},
     },
     transport,
 };
@@ -115,7 +117,8 @@ impl Backend for Fake {
         let (client, server) = tokio::io::duplex(transport::CHUNK);
         tokio::spawn(transport::serve(
             server,
-            Routes::new(DaemonServiceServer::new(self.clone())),
+            Routes::new(DaemonServiceServer::new(self.clone()))
+                .add_service(TunnelServiceServer::new(self.clone())),
         ));
         Daemon::handshake(client).await
     }
@@ -183,5 +186,37 @@ impl DaemonService for Fake {
         _: Request<MeasureDiskRequest>,
     ) -> Result<Response<MeasureDiskResponse>, Status> {
         Err(Status::unimplemented("as in an earlier release"))
+    }
+}
+
+/// No program runs, so nothing is ever announced.
+#[async_trait]
+impl TunnelService for Fake {
+    type ListenStream = tokio_stream::Empty<Result<ListenResponse, Status>>;
+    type CarryStream = tokio_stream::Empty<Result<CarryResponse, Status>>;
+
+    async fn listen(
+        &self,
+        _: Request<ListenRequest>,
+    ) -> Result<Response<Self::ListenStream>, Status> {
+        Ok(Response::new(tokio_stream::empty()))
+    }
+
+    async fn answer(&self, _: Request<AnswerRequest>) -> Result<Response<AnswerResponse>, Status> {
+        Err(Status::not_found("no request waits"))
+    }
+
+    async fn carry(
+        &self,
+        _: Request<tonic::Streaming<CarryRequest>>,
+    ) -> Result<Response<Self::CarryStream>, Status> {
+        Err(Status::not_found("no request waits"))
+    }
+
+    async fn list_ports(
+        &self,
+        _: Request<ListPortsRequest>,
+    ) -> Result<Response<ListPortsResponse>, Status> {
+        Ok(Response::new(ListPortsResponse::default()))
     }
 }

@@ -209,7 +209,11 @@ impl Watchdog {
             match self.sandbox.footprint().await? {
                 Some(footprint) if footprint.daemon_pid.is_none() => Ok(None),
                 Some(footprint) => {
-                    let reading = Reading::take(&self.sandbox, &footprint).await?;
+                    let mut reading = Reading::take(&self.sandbox, &footprint).await?;
+                    // A walk can count a file twice if it moves. With a quota, there is time to make sure.
+                    if footprint.quota.is_some() && reading.size() > self.allowed {
+                        reading = Reading::take(&self.sandbox, &footprint).await?;
+                    }
                     self.update_quota(&footprint, reading.measurement.snapshot_bytes)?;
                     Ok(Some(reading))
                 }

@@ -184,7 +184,11 @@ async fn run_round(sandboxes: &Sandboxes, pressure: &mut Pressure, before: Suppl
     // The history needs room, whoever has filled the disk. And a full disk loses no more space, so without this there would be
     // no further round to decide in.
     if culprits.is_empty() {
-        reserve::release_reserve_if_full(&sandboxes.host.home.state);
+        let released = reserve::release_reserve_if_full(&sandboxes.host.home.state);
+        pressure.add_released(match resource {
+            Resource::Bytes => released.bytes,
+            Resource::Inodes => released.inodes,
+        });
     }
 }
 

@@ -100,6 +100,12 @@ impl Pressure {
         self.free_at_start - free >= step.max(self.resource.min_growth())
     }
 
+    /// Room from the reserve is no sign that a sandbox has deleted files, and whoever takes it causes another round.
+    pub(super) fn add_released(&mut self, amount: u64) {
+        self.free_at_start += amount;
+        self.free_at_last_round += amount;
+    }
+
     /// Ends the period at `supply`, with a round that began at `began_ms` and has left `free_now`. Returns the sandboxes to stop.
     ///
     /// `reports` has the sandboxes that ran in the period, with `None` for one that could not be measured.
@@ -279,6 +285,15 @@ mod tests {
     fn on_a_disk_that_is_all_but_full_a_large_file_is_not_blamed_for_a_small_loss() {
         assert!(round(&mut starting_at(8), 5, &[("database", 100, 100)]).is_empty());
         assert_eq!(round(&mut starting_at(8), 5, &[("hog", 3, 3)]), ["hog"]);
+    }
+
+    #[test]
+    fn a_sandbox_that_extends_a_large_file_is_stopped_when_it_takes_the_reserve_too() {
+        let mut pressure = starting_at(200);
+        assert!(round(&mut pressure, 0, &[("hog", 1200, 1200)]).is_empty());
+        pressure.add_released(16 * MIB);
+        assert!(!pressure.observe(supply(16), 0));
+        assert_eq!(round(&mut pressure, 0, &[("hog", 1216, 1216)]), ["hog"]);
     }
 
     #[test]

@@ -11,6 +11,13 @@ use sandboxd_archive::DiskSpace;
 const FILES: u64 = 64;
 const MAX_BYTES: u64 = 32 << 20;
 
+/// What deleting a part of the reserve has freed.
+#[derive(Default)]
+pub struct Released {
+    pub(super) bytes: u64,
+    pub(super) inodes: u64,
+}
+
 /// The files are named by number. They are created in that order, and deleted from the first on.
 pub(super) struct Reserve {
     state: PathBuf,
@@ -44,12 +51,18 @@ impl Reserve {
     }
 
     /// Half stays, because the sandbox that is started again may take the freed space too.
-    fn release_half(&self) {
+    fn release_half(&self) -> Released {
         let files = (0..FILES).map(|number| self.file(number));
         let left: Vec<_> = files.filter(|file| file.exists()).collect();
+        let mut released = Released::default();
         for file in &left[..left.len().div_ceil(2)] {
-            let _ = fs::remove_file(file);
+            let bytes = file.metadata().map_or(0, |metadata| metadata.len());
+            if fs::remove_file(file).is_ok() {
+                released.bytes += bytes;
+                released.inodes += 1;
+            }
         }
+        released
     }
 
     fn directory(&self) -> PathBuf {
@@ -71,8 +84,10 @@ pub(super) fn is_needed(space: DiskSpace) -> bool {
 }
 
 /// Makes room on the disk of the state directory, if that is all but full.
-pub fn release_reserve_if_full(state: &Path) {
+pub fn release_reserve_if_full(state: &Path) -> Released {
     if DiskSpace::at(state).is_ok_and(is_needed) {
-        Reserve::of(state).release_half();
+        Reserve::of(state).release_half()
+    } else {
+        Released::default()
     }
 }

@@ -91,6 +91,10 @@ impl Gateway {
             .hint(format!("the operator can run `sandboxctl approve {id}`"));
         let note = self.recorder.secrets.redactor().failure(note);
         lock(&self.refusals).push_pending(note.clone(), id.clone());
+        if place.is_err() {
+            // A refusal stands even if it cannot be recorded.
+            let _ = self.record_refusal("connect", &endpoint.to_string(), &note);
+        }
         Some(async move {
             let _place = place.map_err(|_| note)?;
             let answered = outcome.wait_for(Option::is_some).await;
