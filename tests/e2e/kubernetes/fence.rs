@@ -232,6 +232,19 @@ fn a_fenced_pod_and_a_local_sandbox_reach_each_other_in_a_group() {
     let rig = in_namespace("grouped");
     let profiles = "sandbox.kubernetes.namespace = 'grouped'\n[profile.local]";
     configure(&rig, "debian", profiles);
+    // The cluster's namespace covers parts of /proc, and a `local` sandbox needs a whole one in view. The mount ends with that
+    // namespace.
+    let proc = std::env::temp_dir().join("sandboxd-test-proc");
+    std::fs::create_dir_all(&proc).unwrap();
+    let mut mount = Command::new("mount");
+    assert!(
+        mount
+            .args(["-t", "proc", "proc"])
+            .arg(proc)
+            .status()
+            .unwrap()
+            .success()
+    );
     enforcing("grouped", &["--source", "--destination"], || {
         let group = ["create", "--group", "task", "--name"];
         rig.run(&[&group[..], &["pod"]].concat()).ok();
@@ -240,7 +253,7 @@ fn a_fenced_pod_and_a_local_sandbox_reach_each_other_in_a_group() {
 
         groups::bash(&rig, "db", groups::SERVE).ok();
         groups::check_reaches(&rig, "pod", "db");
-        // The pod's listener for a port of its peer keeps its own servers from that port, so they start in another.
+        // That pod now listens on its peer's port, so the servers start in another.
         rig.run(&[&group[..], &["web"]].concat()).ok();
         groups::bash(&rig, "web", groups::SERVE).ok();
         groups::check_reaches(&rig, "db", "web");
