@@ -28,7 +28,7 @@ pub(super) async fn dial_loopback(port: u32) -> Result<TcpStream> {
 /// Connects as another sandbox would over a network, so neither end is 127.0.0.1.
 ///
 /// That keeps a peer from every server that is only for the sandbox itself, which includes all of the daemon's listeners.
-/// It also keeps a server from trusting the peer as a local client.
+/// Nor does a server mistake the peer for a trusted local client.
 pub(super) async fn dial_as_peer(port: u32, is_redirected: bool) -> Result<TcpStream> {
     let port = parse_port(port)?;
     let addresses: &[_] = if is_redirected {
