@@ -20,7 +20,7 @@ ASYNC_TO_SYNC = {
     r"\bAsync(Iterator|Generator)\b": r"\1",
     r"\b__a(enter|exit)__\b": r"__\1__",
     r"\baclosing\b": "closing",
-    r"\bAwaitable\[(\w+)\]": r"\1",
+    r" \| Awaitable\[\w+\]": "",
     r"\b_io_async\b": "_io_sync",
 }
 

@@ -1,5 +1,10 @@
-"""A Hatch build hook that runs generate.py whenever a wheel is built."""
+"""A Hatch build hook that runs generate.py whenever a wheel is built.
 
+`packaging/build` sets two variables to get a platform wheel: SANDBOXCTL_WHEEL_PROGRAM is the program to include, and
+SANDBOXCTL_WHEEL_PLATFORM is the wheel's platform tag.
+"""
+
+import os
 import runpy
 from typing import Any
 
@@ -11,3 +16,7 @@ class GenerateHook(BuildHookInterface):
         generate = runpy.run_path(f"{self.root}/generate.py")["generate"]
         requirements = generate()
         build_data["dependencies"] += requirements
+        if program := os.environ.get("SANDBOXCTL_WHEEL_PROGRAM"):
+            build_data["shared_scripts"] = {program: "sandboxctl"}
+            build_data["tag"] = f"py3-none-{os.environ['SANDBOXCTL_WHEEL_PLATFORM']}"
+            build_data["pure_python"] = False

@@ -33,16 +33,36 @@ pub enum Detail {
     JailFailed,
     /// A backend has already said why the daemon cannot be reached.
     ExplainedByBackend,
+    /// The sandbox does not exist, or has just been removed.
+    NoSandbox,
+    /// The profile's `users` does not list the user that an orchestrator has named.
+    UnlistedUser,
+    /// A file in the sandbox could not be read, written or run, with this errno.
+    File(i32),
+    /// A command could not enter its working directory, with this errno.
+    WorkingDirectory(i32),
+    /// A Dockerfile or one of its steps is at fault.
+    BuildFailed,
+    /// This process has lost its own connection. It is never sent, because it would not be true of the receiver.
+    ConnectionLost,
 }
 
 impl Detail {
-    const ALL: [Self; 5] = [
-        Self::UnknownUser,
-        Self::MissingShell,
-        Self::UnusableDirectory,
-        Self::JailFailed,
-        Self::ExplainedByBackend,
-    ];
+    /// Every detail that is sent, with `errno` for those that have one.
+    fn all(errno: i32) -> [Self; 10] {
+        [
+            Self::UnknownUser,
+            Self::MissingShell,
+            Self::UnusableDirectory,
+            Self::JailFailed,
+            Self::ExplainedByBackend,
+            Self::NoSandbox,
+            Self::UnlistedUser,
+            Self::File(errno),
+            Self::WorkingDirectory(errno),
+            Self::BuildFailed,
+        ]
+    }
 
     fn name(self) -> &'static str {
         match self {
@@ -51,11 +71,38 @@ impl Detail {
             Self::UnusableDirectory => "unusable_directory",
             Self::JailFailed => "jail_failed",
             Self::ExplainedByBackend => "explained_by_backend",
+            Self::NoSandbox => "no_sandbox",
+            Self::UnlistedUser => "unlisted_user",
+            Self::File(_) => "file",
+            Self::WorkingDirectory(_) => "working_directory",
+            Self::BuildFailed => "build_failed",
+            Self::ConnectionLost => "connection_lost",
         }
     }
 
-    fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|detail| detail.name() == name)
+    pub fn errno(self) -> Option<i32> {
+        match self {
+            Self::File(errno) | Self::WorkingDirectory(errno) => Some(errno),
+            _ => None,
+        }
+    }
+
+    fn add_to(self, metadata: &mut HashMap<String, String>) {
+        if self == Self::ConnectionLost {
+            return;
+        }
+        metadata.insert("detail".to_owned(), self.name().to_owned());
+        if let Some(errno) = self.errno() {
+            metadata.insert("errno".to_owned(), errno.to_string());
+        }
+    }
+
+    fn from_metadata(metadata: &HashMap<String, String>) -> Option<Self> {
+        let name = metadata.get("detail")?;
+        let errno = metadata.get("errno").and_then(|text| text.parse().ok());
+        Self::all(errno.unwrap_or_default())
+            .into_iter()
+            .find(|detail| detail.name() == name)
     }
 }
 
@@ -263,7 +310,7 @@ impl Failure {
             metadata.insert("hint".to_owned(), truncate(hint));
         }
         if let Some(detail) = self.detail {
-            metadata.insert("detail".to_owned(), detail.name().to_owned());
+            detail.add_to(&mut metadata);
         }
         let details = ErrorDetails::with_error_info(self.reason.name(), "sandboxd", metadata);
         Status::with_error_details(self.reason.code(), truncate(&self.message), details)
@@ -285,10 +332,7 @@ impl From<Status> for Failure {
                 reason,
                 message,
                 hint: info.metadata.get("hint").map(|hint| truncate(hint)),
-                detail: info
-                    .metadata
-                    .get("detail")
-                    .and_then(|name| Detail::from_name(name)),
+                detail: Detail::from_metadata(&info.metadata),
             };
         }
         match status.code() {
@@ -296,7 +340,9 @@ impl From<Status> for Failure {
             Code::Unimplemented => Reason::Setup
                 .because("the other end is of another version and does not know this call")
                 .hint("run `sandboxctl stop`, then try again"),
-            _ => Reason::Unavailable.because(format!("the connection was lost ({message})")),
+            _ => Reason::Unavailable
+                .because(format!("the connection was lost ({message})"))
+                .detail(Detail::ConnectionLost),
         }
     }
 }
@@ -315,10 +361,17 @@ mod tests {
 
     #[test]
     fn each_detail_crosses_the_wire() {
-        for detail in Detail::ALL {
+        for detail in Detail::all(21) {
             let status = Status::from(Reason::Setup.because("any").detail(detail));
             assert_eq!(Failure::from(status).detail, Some(detail));
         }
+    }
+
+    #[test]
+    fn a_lost_connection_is_not_passed_on_as_the_receivers_own() {
+        let lost = Failure::from(Status::unknown("h2 protocol error"));
+        assert_eq!(lost.detail, Some(Detail::ConnectionLost));
+        assert_eq!(Failure::from(Status::from(lost)).detail, None);
     }
 
     #[test]

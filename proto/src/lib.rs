@@ -24,6 +24,8 @@ pub use generated::{sandboxctl::v1 as controller, sandboxd::v1 as daemon};
 
 /// Rises with each change to [`daemon`] that an older peer cannot follow.
 pub const PROTOCOL_VERSION: u32 = 1;
+/// The value of `StatusResponse.api_level`.
+pub const API_LEVEL: u32 = 1;
 
 /// Where `sandboxd pod` listens and dials to test a network policy.
 pub const PROBE_PORT: u16 = 7071;

@@ -104,16 +104,40 @@ impl DaemonContext {
 
     /// Makes a caller's path absolute.
     pub(crate) fn absolute(&self, path: &str) -> PathBuf {
+        let home = self.env.get(&OsString::from("HOME"));
+        self.absolute_with_home(path, home.map(Path::new))
+    }
+
+    pub(crate) fn absolute_with_home(&self, path: &str, home: Option<&Path>) -> PathBuf {
         if path.is_empty() {
             return self.workdir.clone();
         }
         if let Some(rest) = path.strip_prefix('~')
             && (rest.is_empty() || rest.starts_with('/'))
-            && let Some(home) = self.env.get(&OsString::from("HOME"))
+            && let Some(home) = home
         {
-            return Path::new(home).join(rest.trim_start_matches('/'));
+            return home.join(rest.trim_start_matches('/'));
         }
         self.workdir.join(path)
+    }
+
+    /// The user that a request names. An empty name means the sandbox's own.
+    pub(crate) fn resolve_user(&self, requested: &str) -> Result<User> {
+        if requested.is_empty() {
+            return Ok(self.user.clone());
+        }
+        let user = User::find(requested)?;
+        let same_group = user.gid == self.user.gid || !requested.contains(':');
+        if self.privileged || (user.uid == self.user.uid && same_group) {
+            return Ok(user);
+        }
+        Err(Reason::Setup
+            .because(format!(
+                "this sandbox has only the user {}, so nothing can run as {requested}",
+                self.user.label()
+            ))
+            .hint("more users need --image without --mount; on `local`, see `sandboxctl doctor`, and for a pod `kubernetes.allow_root`")
+            .detail(Detail::UnknownUser))
     }
 }
 

@@ -1,7 +1,6 @@
 """The Python client. The blocking one is generated from the other, so most cases run on one of the two."""
 
 import asyncio
-import io
 import json
 import os
 import pickle
@@ -9,7 +8,6 @@ import random
 import signal
 import subprocess
 import sys
-import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +16,7 @@ import pytest
 import sandboxctl
 import sandboxctl.aio
 from conftest import ctl, eventually, facts, kill_controller
-from sandboxctl import _archives, errors
+from sandboxctl import errors
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -92,29 +90,6 @@ def test_files_and_folders_cross_byte_for_byte(tmp_path):
         assert (tmp_path / "one/deep/twin").read_bytes() == b""
         with pytest.raises(errors.AlreadyExists):
             box.download("deep", source)
-
-
-@pytest.mark.parametrize("name", ["top/../../escaped", "/escaped", "top/link/escaped", "top/link", "other/escaped"])
-def test_no_entry_of_an_archive_leads_out_of_its_destination(tmp_path, name):
-    outside, archive = tmp_path / "outside", io.BytesIO()
-    outside.mkdir()
-    with tarfile.open(fileobj=archive, mode="w") as entries:
-        for own, kind in [("top", tarfile.DIRTYPE), ("top/link", tarfile.SYMTYPE), (name, tarfile.REGTYPE)]:
-            entry = tarfile.TarInfo(f"{outside}{own}" if own.startswith("/") else own)
-            entry.type, entry.linkname = kind, str(outside)
-            entries.addfile(entry)
-    with pytest.raises(errors.InvalidInput):
-        _archives.unpack(archive, outside / "copy")
-    assert list(outside.iterdir()) == []
-
-
-@pytest.mark.parametrize(("kind", "size"), [(b"5", -(1 << 60)), (b"L", 1 << 30), (b"x", 0), (b"S", 0), (b"1", 0)])
-def test_a_header_that_no_daemon_sends_is_refused_unread(tmp_path, kind, size):
-    top, entry = tarfile.TarInfo("top"), tarfile.TarInfo("top/odd")
-    top.type, entry.type, entry.size = tarfile.DIRTYPE, kind, size
-    archive = io.BytesIO(b"".join(one.tobuf(tarfile.GNU_FORMAT) for one in [top, entry]) + bytes(2048))
-    with pytest.raises(errors.InvalidInput):
-        _archives.unpack(archive, tmp_path / "copy")
 
 
 def test_tools_are_listed_called_and_approved():
@@ -319,6 +294,7 @@ async def test_with_asyncio_a_cancelled_task_ends_its_call_and_a_blocked_loop_ke
     [
         (["many.py"], "64 of 64 passed"),
         (["best_of_n.py"], "passes 5 of 5 tests: larger() { echo $(($1 > $2 ? $1 : $2)); }"),
+        (["tree_search.py"], "Found in 5 steps: double, add 3, double, double, add 3"),
         pytest.param(["many.py", *["sandboxd-test/busybox:2"] * 8], "8 of 8 passed", id="docker_many"),
         pytest.param(["best_of_n.py", "sandboxd-test/busybox:2"], "passes 5 of 5", id="docker_best_of_n"),
     ],

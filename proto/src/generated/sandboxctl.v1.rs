@@ -2422,7 +2422,8 @@ pub struct BuildOptions {
     /// The text of the Dockerfile.
     #[prost(string, tag = "1")]
     pub dockerfile: ::prost::alloc::string::String,
-    /// The name for the image.
+    /// The name for the image, which only an operator may choose. If it is empty, the controller derives a name from the
+    /// image's ID.
     #[prost(string, tag = "2")]
     pub tag: ::prost::alloc::string::String,
     /// The stage to build. The default is the last.
@@ -2455,10 +2456,20 @@ pub struct BuildOptions {
     /// How long the whole build may take. Zero means two hours.
     #[prost(uint64, tag = "10")]
     pub timeout_ms: u64,
+    /// The backend that will run the image: `local`, which is the default, `docker`, or `auto` for the one that `Create`
+    /// would use with the profile. For `docker`, base images come from the engine, and the result is loaded into it.
+    #[prost(string, optional, tag = "11")]
+    pub backend: ::core::option::Option<::prost::alloc::string::String>,
+    /// Hosts that `RUN` may connect to where the operator has not decided. See `CreateRequest.default_hosts`.
+    #[prost(string, repeated, tag = "12")]
+    pub default_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// An event of a build.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct BuildResponse {
+    /// With `image`, the name to pass to `Create`.
+    #[prost(string, tag = "4")]
+    pub name: ::prost::alloc::string::String,
     /// The event.
     #[prost(oneof = "build_response::Event", tags = "1, 2, 3")]
     pub event: ::core::option::Option<build_response::Event>,
@@ -2491,7 +2502,7 @@ pub mod build_service_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// Builds images for the `local` backend from Dockerfiles.
+    /// Builds images from Dockerfiles. An orchestrator needs a profile with `builds = true`.
     #[derive(Debug, Clone)]
     pub struct BuildServiceClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -2616,7 +2627,7 @@ pub mod build_service_server {
             request: tonic::Request<tonic::Streaming<super::BuildRequest>>,
         ) -> std::result::Result<tonic::Response<Self::BuildStream>, tonic::Status>;
     }
-    /// Builds images for the `local` backend from Dockerfiles.
+    /// Builds images from Dockerfiles. An orchestrator needs a profile with `builds = true`.
     #[derive(Debug)]
     pub struct BuildServiceServer<T> {
         inner: Arc<T>,
@@ -2817,6 +2828,10 @@ pub struct StatusResponse {
     /// The number of warm sandboxes in pools.
     #[prost(uint64, tag = "10")]
     pub warm: u64,
+    /// Increases whenever requests gain a field that would be unsafe to ignore, as an older controller would. Level 1 has
+    /// `user` on file calls, ranged reads, `only_hosts` and `BuildOptions.backend`.
+    #[prost(uint32, tag = "11")]
+    pub api_level: u32,
 }
 /// A request to stop the controller.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -3903,6 +3918,15 @@ pub struct ReadFileRequest {
     /// The file's path in the sandbox.
     #[prost(string, tag = "2")]
     pub path: ::prost::alloc::string::String,
+    /// The user to act as. Empty for the sandbox's user.
+    #[prost(string, tag = "3")]
+    pub user: ::prost::alloc::string::String,
+    /// The number of bytes to skip.
+    #[prost(uint64, tag = "4")]
+    pub offset: u64,
+    /// The maximum number of bytes to send. The default is the rest of the file.
+    #[prost(uint64, optional, tag = "5")]
+    pub length: ::core::option::Option<u64>,
 }
 /// A chunk of a file.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -3937,6 +3961,9 @@ pub struct ListFilesRequest {
     /// The directory's path in the sandbox.
     #[prost(string, tag = "2")]
     pub path: ::prost::alloc::string::String,
+    /// The user to act as. Empty for the sandbox's user.
+    #[prost(string, tag = "3")]
+    pub user: ::prost::alloc::string::String,
 }
 /// One page of a directory listing.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -3944,6 +3971,108 @@ pub struct ListFilesResponse {
     /// The entries in this page.
     #[prost(message, repeated, tag = "1")]
     pub entries: ::prost::alloc::vec::Vec<super::super::sandboxd::v1::Entry>,
+}
+/// A request to read several files.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ReadFilesRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The files to read.
+    #[prost(message, optional, tag = "2")]
+    pub read: ::core::option::Option<super::super::sandboxd::v1::ReadManyRequest>,
+}
+/// The next part of the files.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ReadFilesResponse {
+    /// The daemon's message.
+    #[prost(message, optional, tag = "1")]
+    pub piece: ::core::option::Option<super::super::sandboxd::v1::ReadManyResponse>,
+}
+/// A request to read lines from a text file.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ReadLinesRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The file and the lines to read.
+    #[prost(message, optional, tag = "2")]
+    pub read: ::core::option::Option<super::super::sandboxd::v1::ReadTextRequest>,
+}
+/// A chunk of text, or the final summary.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ReadLinesResponse {
+    /// The daemon's message.
+    #[prost(message, optional, tag = "1")]
+    pub piece: ::core::option::Option<super::super::sandboxd::v1::ReadTextResponse>,
+}
+/// A request to write several files.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct WriteFilesRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The files to write.
+    #[prost(message, optional, tag = "2")]
+    pub write: ::core::option::Option<super::super::sandboxd::v1::WriteManyRequest>,
+}
+/// The result of `WriteFiles`.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct WriteFilesResponse {
+    /// The daemon's message.
+    #[prost(message, optional, tag = "1")]
+    pub written: ::core::option::Option<super::super::sandboxd::v1::WriteManyResponse>,
+}
+/// A request to replace text in a file.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct EditFileRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The file and the replacement.
+    #[prost(message, optional, tag = "2")]
+    pub edit: ::core::option::Option<super::super::sandboxd::v1::EditRequest>,
+}
+/// The result of `EditFile`.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct EditFileResponse {
+    /// The daemon's message.
+    #[prost(message, optional, tag = "1")]
+    pub edited: ::core::option::Option<super::super::sandboxd::v1::EditResponse>,
+}
+/// A request to find files by name.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct FindFilesRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The files to find.
+    #[prost(message, optional, tag = "2")]
+    pub glob: ::core::option::Option<super::super::sandboxd::v1::GlobRequest>,
+}
+/// A batch of matching paths.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct FindFilesResponse {
+    /// The daemon's message.
+    #[prost(message, optional, tag = "1")]
+    pub piece: ::core::option::Option<super::super::sandboxd::v1::GlobResponse>,
+}
+/// A request to search the content of files.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct SearchFilesRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The files and the pattern.
+    #[prost(message, optional, tag = "2")]
+    pub grep: ::core::option::Option<super::super::sandboxd::v1::GrepRequest>,
+}
+/// A batch of matching lines.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct SearchFilesResponse {
+    /// The daemon's message.
+    #[prost(message, optional, tag = "1")]
+    pub piece: ::core::option::Option<super::super::sandboxd::v1::GrepResponse>,
 }
 /// Generated client implementations.
 pub mod file_service_client {
@@ -3957,8 +4086,9 @@ pub mod file_service_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// Reads and writes single files as raw bytes, with the permissions of the sandbox's user. Operations are recorded in
-    /// the history, and never need approval.
+    /// Reads, writes and searches files. Operations are recorded in the history, and never need approval. They have the
+    /// permissions of the sandbox's user, unless a request names another. An orchestrator may name only the profile's
+    /// `users`.
     #[derive(Debug, Clone)]
     pub struct FileServiceClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -4053,6 +4183,56 @@ pub mod file_service_client {
                 .insert(GrpcMethod::new("sandboxctl.v1.FileService", "ReadFile"));
             self.inner.server_streaming(req, path, codec).await
         }
+        /// Streams the content of up to 1,024 files, in order. A file that cannot be read does not stop the others.
+        pub async fn read_files(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ReadFilesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::ReadFilesResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.FileService/ReadFiles",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.FileService", "ReadFiles"));
+            self.inner.server_streaming(req, path, codec).await
+        }
+        /// Streams a range of lines as text, then exactly one summary.
+        pub async fn read_lines(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ReadLinesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::ReadLinesResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.FileService/ReadLines",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.FileService", "ReadLines"));
+            self.inner.server_streaming(req, path, codec).await
+        }
         /// Writes a file. Send a target, then data, then a commit. Nothing changes until the commit arrives.
         pub async fn write_file(
             &mut self,
@@ -4078,6 +4258,56 @@ pub mod file_service_client {
                 .insert(GrpcMethod::new("sandboxctl.v1.FileService", "WriteFile"));
             self.inner.client_streaming(req, path, codec).await
         }
+        /// Writes up to 1,024 files, each atomically. A file that cannot be written does not stop the others.
+        pub async fn write_files(
+            &mut self,
+            request: impl tonic::IntoRequest<super::WriteFilesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::WriteFilesResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.FileService/WriteFiles",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.FileService", "WriteFiles"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Replaces text in a file, and preserves every other byte.
+        pub async fn edit_file(
+            &mut self,
+            request: impl tonic::IntoRequest<super::EditFileRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::EditFileResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.FileService/EditFile",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.FileService", "EditFile"));
+            self.inner.unary(req, path, codec).await
+        }
         /// Lists a directory, sorted by name.
         pub async fn list_files(
             &mut self,
@@ -4101,6 +4331,56 @@ pub mod file_service_client {
             let mut req = request.into_request();
             req.extensions_mut()
                 .insert(GrpcMethod::new("sandboxctl.v1.FileService", "ListFiles"));
+            self.inner.server_streaming(req, path, codec).await
+        }
+        /// Finds files by name.
+        pub async fn find_files(
+            &mut self,
+            request: impl tonic::IntoRequest<super::FindFilesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::FindFilesResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.FileService/FindFiles",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.FileService", "FindFiles"));
+            self.inner.server_streaming(req, path, codec).await
+        }
+        /// Finds lines by content.
+        pub async fn search_files(
+            &mut self,
+            request: impl tonic::IntoRequest<super::SearchFilesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::SearchFilesResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.FileService/SearchFiles",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.FileService", "SearchFiles"));
             self.inner.server_streaming(req, path, codec).await
         }
     }
@@ -4130,12 +4410,50 @@ pub mod file_service_server {
             &self,
             request: tonic::Request<super::ReadFileRequest>,
         ) -> std::result::Result<tonic::Response<Self::ReadFileStream>, tonic::Status>;
+        /// Server streaming response type for the ReadFiles method.
+        type ReadFilesStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::ReadFilesResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Streams the content of up to 1,024 files, in order. A file that cannot be read does not stop the others.
+        async fn read_files(
+            &self,
+            request: tonic::Request<super::ReadFilesRequest>,
+        ) -> std::result::Result<tonic::Response<Self::ReadFilesStream>, tonic::Status>;
+        /// Server streaming response type for the ReadLines method.
+        type ReadLinesStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::ReadLinesResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Streams a range of lines as text, then exactly one summary.
+        async fn read_lines(
+            &self,
+            request: tonic::Request<super::ReadLinesRequest>,
+        ) -> std::result::Result<tonic::Response<Self::ReadLinesStream>, tonic::Status>;
         /// Writes a file. Send a target, then data, then a commit. Nothing changes until the commit arrives.
         async fn write_file(
             &self,
             request: tonic::Request<tonic::Streaming<super::WriteFileRequest>>,
         ) -> std::result::Result<
             tonic::Response<super::WriteFileResponse>,
+            tonic::Status,
+        >;
+        /// Writes up to 1,024 files, each atomically. A file that cannot be written does not stop the others.
+        async fn write_files(
+            &self,
+            request: tonic::Request<super::WriteFilesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::WriteFilesResponse>,
+            tonic::Status,
+        >;
+        /// Replaces text in a file, and preserves every other byte.
+        async fn edit_file(
+            &self,
+            request: tonic::Request<super::EditFileRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::EditFileResponse>,
             tonic::Status,
         >;
         /// Server streaming response type for the ListFiles method.
@@ -4149,9 +4467,35 @@ pub mod file_service_server {
             &self,
             request: tonic::Request<super::ListFilesRequest>,
         ) -> std::result::Result<tonic::Response<Self::ListFilesStream>, tonic::Status>;
+        /// Server streaming response type for the FindFiles method.
+        type FindFilesStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::FindFilesResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Finds files by name.
+        async fn find_files(
+            &self,
+            request: tonic::Request<super::FindFilesRequest>,
+        ) -> std::result::Result<tonic::Response<Self::FindFilesStream>, tonic::Status>;
+        /// Server streaming response type for the SearchFiles method.
+        type SearchFilesStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::SearchFilesResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Finds lines by content.
+        async fn search_files(
+            &self,
+            request: tonic::Request<super::SearchFilesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<Self::SearchFilesStream>,
+            tonic::Status,
+        >;
     }
-    /// Reads and writes single files as raw bytes, with the permissions of the sandbox's user. Operations are recorded in
-    /// the history, and never need approval.
+    /// Reads, writes and searches files. Operations are recorded in the history, and never need approval. They have the
+    /// permissions of the sandbox's user, unless a request names another. An orchestrator may name only the profile's
+    /// `users`.
     #[derive(Debug)]
     pub struct FileServiceServer<T> {
         inner: Arc<T>,
@@ -4274,6 +4618,98 @@ pub mod file_service_server {
                     };
                     Box::pin(fut)
                 }
+                "/sandboxctl.v1.FileService/ReadFiles" => {
+                    #[allow(non_camel_case_types)]
+                    struct ReadFilesSvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::ServerStreamingService<super::ReadFilesRequest>
+                    for ReadFilesSvc<T> {
+                        type Response = super::ReadFilesResponse;
+                        type ResponseStream = T::ReadFilesStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ReadFilesRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::read_files(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ReadFilesSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.FileService/ReadLines" => {
+                    #[allow(non_camel_case_types)]
+                    struct ReadLinesSvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::ServerStreamingService<super::ReadLinesRequest>
+                    for ReadLinesSvc<T> {
+                        type Response = super::ReadLinesResponse;
+                        type ResponseStream = T::ReadLinesStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ReadLinesRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::read_lines(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ReadLinesSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
                 "/sandboxctl.v1.FileService/WriteFile" => {
                     #[allow(non_camel_case_types)]
                     struct WriteFileSvc<T: FileService>(pub Arc<T>);
@@ -4321,6 +4757,96 @@ pub mod file_service_server {
                     };
                     Box::pin(fut)
                 }
+                "/sandboxctl.v1.FileService/WriteFiles" => {
+                    #[allow(non_camel_case_types)]
+                    struct WriteFilesSvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::UnaryService<super::WriteFilesRequest>
+                    for WriteFilesSvc<T> {
+                        type Response = super::WriteFilesResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::WriteFilesRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::write_files(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = WriteFilesSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.FileService/EditFile" => {
+                    #[allow(non_camel_case_types)]
+                    struct EditFileSvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::UnaryService<super::EditFileRequest>
+                    for EditFileSvc<T> {
+                        type Response = super::EditFileResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::EditFileRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::edit_file(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = EditFileSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
                 "/sandboxctl.v1.FileService/ListFiles" => {
                     #[allow(non_camel_case_types)]
                     struct ListFilesSvc<T: FileService>(pub Arc<T>);
@@ -4352,6 +4878,98 @@ pub mod file_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = ListFilesSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.FileService/FindFiles" => {
+                    #[allow(non_camel_case_types)]
+                    struct FindFilesSvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::ServerStreamingService<super::FindFilesRequest>
+                    for FindFilesSvc<T> {
+                        type Response = super::FindFilesResponse;
+                        type ResponseStream = T::FindFilesStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::FindFilesRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::find_files(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = FindFilesSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.FileService/SearchFiles" => {
+                    #[allow(non_camel_case_types)]
+                    struct SearchFilesSvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::ServerStreamingService<super::SearchFilesRequest>
+                    for SearchFilesSvc<T> {
+                        type Response = super::SearchFilesResponse;
+                        type ResponseStream = T::SearchFilesStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::SearchFilesRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::search_files(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = SearchFilesSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(
@@ -6679,6 +7297,21 @@ pub struct CreateRequest {
     /// The sandbox's host name. The default is its ID, or in a group, its name.
     #[prost(string, optional, tag = "34")]
     pub hostname: ::core::option::Option<::prost::alloc::string::String>,
+    /// Hosts to allow where the operator has not decided: if the caller is an operator, and the profile has neither
+    /// `network.allow` nor `network.ask`. Otherwise they are ignored. A harness passes the hosts that a task asks for.
+    #[prost(string, repeated, tag = "35")]
+    pub default_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Restricts the sandbox to those of its allowed hosts that these patterns also match.
+    #[prost(message, optional, tag = "36")]
+    pub only_hosts: ::core::option::Option<HostRestriction>,
+}
+/// A restriction on the hosts that a sandbox can reach. It allows nothing by itself, so an orchestrator may set or lift
+/// it. It turns `network.ask` off, and affects neither credential routes nor the members of a group.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct HostRestriction {
+    /// The patterns. With none, the sandbox can reach no host.
+    #[prost(string, repeated, tag = "1")]
+    pub hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// Time limits for a sandbox. An absent field keeps the current or default limit, and zero means no limit.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -6725,6 +7358,10 @@ pub struct CreateResponse {
     /// The result of the reload. Set if the sandbox existed and the request set `reload`.
     #[prost(message, optional, tag = "5")]
     pub reloaded: ::core::option::Option<Reloaded>,
+    /// With `ready`, the `Entrypoint`, `Cmd`, `WorkingDir` and `Healthcheck` of the image's OCI configuration, as a JSON
+    /// object. The sandbox runs none of those commands. Absent on Kubernetes, with a snapshot, and beyond 64 KiB.
+    #[prost(string, optional, tag = "6")]
+    pub image_config_json: ::core::option::Option<::prost::alloc::string::String>,
     /// A progress update, or the result.
     #[prost(oneof = "create_response::Event", tags = "1, 2")]
     pub event: ::core::option::Option<create_response::Event>,
@@ -6831,6 +7468,9 @@ pub struct Sandbox {
     /// The hosts that the sandbox may connect to even at a private address.
     #[prost(string, repeated, tag = "41")]
     pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The restriction on those hosts, if there is one.
+    #[prost(message, optional, tag = "45")]
+    pub only_hosts: ::core::option::Option<HostRestriction>,
     /// The group that the sandbox is in.
     #[prost(string, optional, tag = "42")]
     pub group: ::core::option::Option<::prost::alloc::string::String>,
@@ -6974,6 +7614,22 @@ pub struct UpdateRequest {
     /// Hosts that the sandbox may no longer connect to. Open connections to them are closed.
     #[prost(string, repeated, tag = "7")]
     pub remove_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// A change to the restriction on the sandbox's hosts.
+    #[prost(oneof = "update_request::Restriction", tags = "8, 9")]
+    pub restriction: ::core::option::Option<update_request::Restriction>,
+}
+/// Nested message and enum types in `UpdateRequest`.
+pub mod update_request {
+    /// A change to the restriction on the sandbox's hosts.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Restriction {
+        /// Replaces the restriction, and closes the connections that it excludes.
+        #[prost(message, tag = "8")]
+        OnlyHosts(super::HostRestriction),
+        /// Removes the restriction.
+        #[prost(bool, tag = "9")]
+        LiftRestriction(bool),
+    }
 }
 /// Confirms that the sandbox was updated.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -9713,6 +10369,9 @@ pub struct DownloadRequest {
     /// The path in the sandbox.
     #[prost(string, tag = "2")]
     pub path: ::prost::alloc::string::String,
+    /// The user to act as. Empty for the sandbox's user.
+    #[prost(string, tag = "3")]
+    pub user: ::prost::alloc::string::String,
 }
 /// A chunk of a download.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

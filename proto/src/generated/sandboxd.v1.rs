@@ -1008,6 +1008,9 @@ pub struct ListRequest {
     /// The directory's path.
     #[prost(string, tag = "1")]
     pub path: ::prost::alloc::string::String,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
+    #[prost(string, tag = "2")]
+    pub user: ::prost::alloc::string::String,
 }
 /// One page of a directory listing.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -1022,6 +1025,15 @@ pub struct ReadRequest {
     /// The file's path.
     #[prost(string, tag = "1")]
     pub path: ::prost::alloc::string::String,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
+    #[prost(string, tag = "2")]
+    pub user: ::prost::alloc::string::String,
+    /// The number of bytes to skip.
+    #[prost(uint64, tag = "3")]
+    pub offset: u64,
+    /// The maximum number of bytes to send. The default is the rest of the file.
+    #[prost(uint64, optional, tag = "4")]
+    pub length: ::core::option::Option<u64>,
 }
 /// A chunk of a file.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1029,6 +1041,55 @@ pub struct ReadResponse {
     /// The next chunk of the content.
     #[prost(bytes = "bytes", tag = "1")]
     pub data: ::prost::bytes::Bytes,
+}
+/// A request to read several files.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ReadManyRequest {
+    /// The files' paths.
+    #[prost(string, repeated, tag = "1")]
+    pub paths: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
+    #[prost(string, tag = "2")]
+    pub user: ::prost::alloc::string::String,
+}
+/// The next part of the files.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ReadManyResponse {
+    /// Chunks of content. An empty file has none.
+    #[prost(message, repeated, tag = "1")]
+    pub chunks: ::prost::alloc::vec::Vec<FileChunk>,
+    /// The files that could not be read. Discard any chunks that such a file has had.
+    #[prost(message, repeated, tag = "2")]
+    pub failures: ::prost::alloc::vec::Vec<FileFailure>,
+}
+/// A chunk of one of several files.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct FileChunk {
+    /// The file's position in the request, starting at 0.
+    #[prost(uint32, tag = "1")]
+    pub index: u32,
+    /// The next bytes of the file.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub data: ::prost::bytes::Bytes,
+}
+/// Why an operation failed for one of several files.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct FileFailure {
+    /// The file's position in the request, starting at 0.
+    #[prost(uint32, tag = "1")]
+    pub index: u32,
+    /// The error's reason, such as `not_found`.
+    #[prost(string, tag = "2")]
+    pub reason: ::prost::alloc::string::String,
+    /// What went wrong.
+    #[prost(string, tag = "3")]
+    pub message: ::prost::alloc::string::String,
+    /// What to do next.
+    #[prost(string, optional, tag = "4")]
+    pub hint: ::core::option::Option<::prost::alloc::string::String>,
+    /// The Linux error number, if there is one.
+    #[prost(int32, optional, tag = "5")]
+    pub errno: ::core::option::Option<i32>,
 }
 /// A request to read lines from a text file.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1045,6 +1106,9 @@ pub struct ReadTextRequest {
     /// A soft limit on the output: no new line is started after this many bytes have been sent.
     #[prost(uint64, tag = "4")]
     pub max_bytes: u64,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
+    #[prost(string, tag = "5")]
+    pub user: ::prost::alloc::string::String,
 }
 /// One message in a `ReadText` stream.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1107,6 +1171,9 @@ pub struct Target {
     /// The SHA-256 that the current content must have. An empty string means that the file must not exist.
     #[prost(string, optional, tag = "3")]
     pub expected_sha256: ::core::option::Option<::prost::alloc::string::String>,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user. Only `FileService` supports this.
+    #[prost(string, tag = "4")]
+    pub user: ::prost::alloc::string::String,
 }
 /// One message in a `Write` stream.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1143,6 +1210,36 @@ pub struct WriteResponse {
     /// The number of other hard links that the file had. Those links keep the old content.
     #[prost(uint64, tag = "3")]
     pub split_links: u64,
+}
+/// A request to write several files.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct WriteManyRequest {
+    /// The files. Missing parent directories are created.
+    #[prost(message, repeated, tag = "1")]
+    pub files: ::prost::alloc::vec::Vec<FileContent>,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
+    #[prost(string, tag = "2")]
+    pub user: ::prost::alloc::string::String,
+}
+/// A file with its whole content.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct FileContent {
+    /// The file's path. Symbolic links are followed.
+    #[prost(string, tag = "1")]
+    pub path: ::prost::alloc::string::String,
+    /// The content.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub data: ::prost::bytes::Bytes,
+}
+/// The result of `WriteMany`. Every file without a failure was written.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct WriteManyResponse {
+    /// The files that could not be written.
+    #[prost(message, repeated, tag = "1")]
+    pub failures: ::prost::alloc::vec::Vec<FileFailure>,
+    /// The positions of the replaced files that had other hard links. Those links keep the old content.
+    #[prost(uint32, repeated, tag = "2")]
+    pub split: ::prost::alloc::vec::Vec<u32>,
 }
 /// A request to replace text in a file.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1307,8 +1404,8 @@ pub mod file_service_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// Reads and changes files with the permissions of the sandbox's user. Paths are absolute, or relative to the working
-    /// directory.
+    /// Reads and changes files with the permissions of the sandbox's user, or of the user that a request names. Paths are
+    /// absolute, or relative to the working directory.
     #[derive(Debug, Clone)]
     pub struct FileServiceClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -1450,6 +1547,31 @@ pub mod file_service_client {
                 .insert(GrpcMethod::new("sandboxd.v1.FileService", "Read"));
             self.inner.server_streaming(req, path, codec).await
         }
+        /// Streams the content of several files, in order. A file that cannot be read does not stop the others.
+        pub async fn read_many(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ReadManyRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::ReadManyResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.FileService/ReadMany",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.FileService", "ReadMany"));
+            self.inner.server_streaming(req, path, codec).await
+        }
         /// Streams a range of lines as text, then exactly one summary.
         pub async fn read_text(
             &mut self,
@@ -1496,6 +1618,32 @@ pub mod file_service_client {
             req.extensions_mut()
                 .insert(GrpcMethod::new("sandboxd.v1.FileService", "Write"));
             self.inner.client_streaming(req, path, codec).await
+        }
+        /// Writes several files, each atomically, and does not wait for the disk. A file that cannot be written does not stop
+        /// the others.
+        pub async fn write_many(
+            &mut self,
+            request: impl tonic::IntoRequest<super::WriteManyRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::WriteManyResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.FileService/WriteMany",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.FileService", "WriteMany"));
+            self.inner.unary(req, path, codec).await
         }
         /// Replaces text in a file, and preserves every other byte.
         pub async fn edit(
@@ -1562,6 +1710,17 @@ pub mod file_service_server {
             &self,
             request: tonic::Request<super::ReadRequest>,
         ) -> std::result::Result<tonic::Response<Self::ReadStream>, tonic::Status>;
+        /// Server streaming response type for the ReadMany method.
+        type ReadManyStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::ReadManyResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Streams the content of several files, in order. A file that cannot be read does not stop the others.
+        async fn read_many(
+            &self,
+            request: tonic::Request<super::ReadManyRequest>,
+        ) -> std::result::Result<tonic::Response<Self::ReadManyStream>, tonic::Status>;
         /// Server streaming response type for the ReadText method.
         type ReadTextStream: tonic::codegen::tokio_stream::Stream<
                 Item = std::result::Result<super::ReadTextResponse, tonic::Status>,
@@ -1578,14 +1737,23 @@ pub mod file_service_server {
             &self,
             request: tonic::Request<tonic::Streaming<super::WriteRequest>>,
         ) -> std::result::Result<tonic::Response<super::WriteResponse>, tonic::Status>;
+        /// Writes several files, each atomically, and does not wait for the disk. A file that cannot be written does not stop
+        /// the others.
+        async fn write_many(
+            &self,
+            request: tonic::Request<super::WriteManyRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::WriteManyResponse>,
+            tonic::Status,
+        >;
         /// Replaces text in a file, and preserves every other byte.
         async fn edit(
             &self,
             request: tonic::Request<super::EditRequest>,
         ) -> std::result::Result<tonic::Response<super::EditResponse>, tonic::Status>;
     }
-    /// Reads and changes files with the permissions of the sandbox's user. Paths are absolute, or relative to the working
-    /// directory.
+    /// Reads and changes files with the permissions of the sandbox's user, or of the user that a request names. Paths are
+    /// absolute, or relative to the working directory.
     #[derive(Debug)]
     pub struct FileServiceServer<T> {
         inner: Arc<T>,
@@ -1797,6 +1965,52 @@ pub mod file_service_server {
                     };
                     Box::pin(fut)
                 }
+                "/sandboxd.v1.FileService/ReadMany" => {
+                    #[allow(non_camel_case_types)]
+                    struct ReadManySvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::ServerStreamingService<super::ReadManyRequest>
+                    for ReadManySvc<T> {
+                        type Response = super::ReadManyResponse;
+                        type ResponseStream = T::ReadManyStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ReadManyRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::read_many(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ReadManySvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
                 "/sandboxd.v1.FileService/ReadText" => {
                     #[allow(non_camel_case_types)]
                     struct ReadTextSvc<T: FileService>(pub Arc<T>);
@@ -1890,6 +2104,51 @@ pub mod file_service_server {
                     };
                     Box::pin(fut)
                 }
+                "/sandboxd.v1.FileService/WriteMany" => {
+                    #[allow(non_camel_case_types)]
+                    struct WriteManySvc<T: FileService>(pub Arc<T>);
+                    impl<
+                        T: FileService,
+                    > tonic::server::UnaryService<super::WriteManyRequest>
+                    for WriteManySvc<T> {
+                        type Response = super::WriteManyResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::WriteManyRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as FileService>::write_many(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = WriteManySvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
                 "/sandboxd.v1.FileService/Edit" => {
                     #[allow(non_camel_case_types)]
                     struct EditSvc<T: FileService>(pub Arc<T>);
@@ -1970,6 +2229,523 @@ pub mod file_service_server {
     /// Generated gRPC service name
     pub const SERVICE_NAME: &str = "sandboxd.v1.FileService";
     impl<T> tonic::server::NamedService for FileServiceServer<T> {
+        const NAME: &'static str = SERVICE_NAME;
+    }
+}
+/// The files that a search covers.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Scope {
+    /// The directory or file to search. Empty for the working directory.
+    #[prost(string, tag = "1")]
+    pub path: ::prost::alloc::string::String,
+    /// A glob that files must match. A glob without a slash matches names at any depth. A leading `!` inverts the match.
+    #[prost(string, tag = "2")]
+    pub glob: ::prost::alloc::string::String,
+    /// Whether to include files that `.gitignore` and `.ignore` files exclude.
+    #[prost(bool, tag = "3")]
+    pub include_ignored: bool,
+    /// Absolute globs of files and directories to exclude, even if the search reaches them through a symbolic link.
+    #[prost(string, repeated, tag = "4")]
+    pub withheld: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// The paths that a search skipped for one reason.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Omitted {
+    /// The number of skipped paths.
+    #[prost(uint64, tag = "1")]
+    pub count: u64,
+    /// The first few skipped paths, sorted by name.
+    #[prost(string, repeated, tag = "2")]
+    pub examples: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// The paths that a search skipped, grouped by reason.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Omissions {
+    /// Files and directories that ignore rules excluded.
+    #[prost(message, optional, tag = "1")]
+    pub ignored: ::core::option::Option<Omitted>,
+    /// Files and directories that could not be read.
+    #[prost(message, optional, tag = "2")]
+    pub unreadable: ::core::option::Option<Omitted>,
+    /// Files that contain a NUL byte.
+    #[prost(message, optional, tag = "3")]
+    pub binary: ::core::option::Option<Omitted>,
+    /// Symbolic links, which are not followed.
+    #[prost(message, optional, tag = "4")]
+    pub links: ::core::option::Option<Omitted>,
+    /// Files that exceed the search's memory limit, either in one line or, for a multiline search, in total.
+    #[prost(message, optional, tag = "5")]
+    pub too_large: ::core::option::Option<Omitted>,
+    /// Files that are not UTF-8, in which a non-ASCII pattern cannot match.
+    #[prost(message, optional, tag = "6")]
+    pub not_utf8: ::core::option::Option<Omitted>,
+    /// Files that `Scope.withheld` excluded.
+    #[prost(message, optional, tag = "7")]
+    pub withheld: ::core::option::Option<Omitted>,
+}
+/// A request to find files by name.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GlobRequest {
+    /// The files to list.
+    #[prost(message, optional, tag = "1")]
+    pub scope: ::core::option::Option<Scope>,
+}
+/// A batch of matching paths.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GlobResponse {
+    /// The paths. A path inside the working directory is relative to it.
+    #[prost(string, repeated, tag = "1")]
+    pub paths: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The skipped paths. Set only in the last message.
+    #[prost(message, optional, tag = "2")]
+    pub omissions: ::core::option::Option<Omissions>,
+}
+/// A request to search the content of files.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GrepRequest {
+    /// The files to search.
+    #[prost(message, optional, tag = "1")]
+    pub scope: ::core::option::Option<Scope>,
+    /// A regular expression in ripgrep's syntax.
+    #[prost(string, tag = "2")]
+    pub pattern: ::prost::alloc::string::String,
+    /// Whether to match case-insensitively.
+    #[prost(bool, tag = "3")]
+    pub ignore_case: bool,
+    /// Whether to treat the pattern as a literal string.
+    #[prost(bool, tag = "4")]
+    pub literal: bool,
+    /// Whether a match can span lines.
+    #[prost(bool, tag = "5")]
+    pub multiline: bool,
+    /// The number of context lines to include before and after each match.
+    #[prost(uint32, tag = "6")]
+    pub context: u32,
+    /// Whether to return only the paths of matching files, without lines.
+    #[prost(bool, tag = "7")]
+    pub files_only: bool,
+}
+/// A batch of matches.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct GrepResponse {
+    /// The matches, grouped by file. A file with many matches may be split across consecutive entries.
+    #[prost(message, repeated, tag = "1")]
+    pub files: ::prost::alloc::vec::Vec<FileMatches>,
+    /// The skipped paths. Set only in the last message.
+    #[prost(message, optional, tag = "2")]
+    pub omissions: ::core::option::Option<Omissions>,
+    /// The number of files that the scope's path and glob selected. Set only in the last message.
+    #[prost(uint64, tag = "3")]
+    pub files_in_scope: u64,
+}
+/// The matches in one file.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct FileMatches {
+    /// The file's path. A path inside the working directory is relative to it.
+    #[prost(string, tag = "1")]
+    pub path: ::prost::alloc::string::String,
+    /// The matching lines and their context, in file order.
+    #[prost(message, repeated, tag = "2")]
+    pub lines: ::prost::alloc::vec::Vec<Line>,
+}
+/// A matching line, or a context line.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Line {
+    /// The line number, starting at 1.
+    #[prost(uint64, tag = "1")]
+    pub number: u64,
+    /// The text, without the line ending. For a long line, only a window around the first match.
+    #[prost(string, tag = "2")]
+    pub text: ::prost::alloc::string::String,
+    /// Whether this is a context line instead of a match.
+    #[prost(bool, tag = "3")]
+    pub context: bool,
+    /// The number of characters omitted before the window.
+    #[prost(uint64, tag = "4")]
+    pub characters_before: u64,
+    /// The number of characters omitted after the window.
+    #[prost(uint64, tag = "5")]
+    pub characters_after: u64,
+}
+/// Generated client implementations.
+pub mod search_service_client {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    use tonic::codegen::http::Uri;
+    /// Searches for files and lines. Results are in depth-first order, sorted by name. The last message reports what was
+    /// skipped.
+    #[derive(Debug, Clone)]
+    pub struct SearchServiceClient<T> {
+        inner: tonic::client::Grpc<T>,
+    }
+    impl<T> SearchServiceClient<T>
+    where
+        T: tonic::client::GrpcService<tonic::body::Body>,
+        T::Error: Into<StdError>,
+        T::ResponseBody: Body<Data = Bytes> + std::marker::Send + 'static,
+        <T::ResponseBody as Body>::Error: Into<StdError> + std::marker::Send,
+    {
+        pub fn new(inner: T) -> Self {
+            let inner = tonic::client::Grpc::new(inner);
+            Self { inner }
+        }
+        pub fn with_origin(inner: T, origin: Uri) -> Self {
+            let inner = tonic::client::Grpc::with_origin(inner, origin);
+            Self { inner }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> SearchServiceClient<InterceptedService<T, F>>
+        where
+            F: tonic::service::Interceptor,
+            T::ResponseBody: Default,
+            T: tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+                Response = http::Response<
+                    <T as tonic::client::GrpcService<tonic::body::Body>>::ResponseBody,
+                >,
+            >,
+            <T as tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+            >>::Error: Into<StdError> + std::marker::Send + std::marker::Sync,
+        {
+            SearchServiceClient::new(InterceptedService::new(inner, interceptor))
+        }
+        /// Compress requests with the given encoding.
+        ///
+        /// This requires the server to support it otherwise it might respond with an
+        /// error.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.send_compressed(encoding);
+            self
+        }
+        /// Enable decompressing responses.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.accept_compressed(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_decoding_message_size(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_encoding_message_size(limit);
+            self
+        }
+        /// Finds files by name.
+        pub async fn glob(
+            &mut self,
+            request: impl tonic::IntoRequest<super::GlobRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::GlobResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.SearchService/Glob",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.SearchService", "Glob"));
+            self.inner.server_streaming(req, path, codec).await
+        }
+        /// Finds lines by content.
+        pub async fn grep(
+            &mut self,
+            request: impl tonic::IntoRequest<super::GrepRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::GrepResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.SearchService/Grep",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.SearchService", "Grep"));
+            self.inner.server_streaming(req, path, codec).await
+        }
+    }
+}
+/// Generated server implementations.
+pub mod search_service_server {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    /// Generated trait containing gRPC methods that should be implemented for use with SearchServiceServer.
+    #[async_trait]
+    pub trait SearchService: std::marker::Send + std::marker::Sync + 'static {
+        /// Server streaming response type for the Glob method.
+        type GlobStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::GlobResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Finds files by name.
+        async fn glob(
+            &self,
+            request: tonic::Request<super::GlobRequest>,
+        ) -> std::result::Result<tonic::Response<Self::GlobStream>, tonic::Status>;
+        /// Server streaming response type for the Grep method.
+        type GrepStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::GrepResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Finds lines by content.
+        async fn grep(
+            &self,
+            request: tonic::Request<super::GrepRequest>,
+        ) -> std::result::Result<tonic::Response<Self::GrepStream>, tonic::Status>;
+    }
+    /// Searches for files and lines. Results are in depth-first order, sorted by name. The last message reports what was
+    /// skipped.
+    #[derive(Debug)]
+    pub struct SearchServiceServer<T> {
+        inner: Arc<T>,
+        accept_compression_encodings: EnabledCompressionEncodings,
+        send_compression_encodings: EnabledCompressionEncodings,
+        max_decoding_message_size: Option<usize>,
+        max_encoding_message_size: Option<usize>,
+    }
+    impl<T> SearchServiceServer<T> {
+        pub fn new(inner: T) -> Self {
+            Self::from_arc(Arc::new(inner))
+        }
+        pub fn from_arc(inner: Arc<T>) -> Self {
+            Self {
+                inner,
+                accept_compression_encodings: Default::default(),
+                send_compression_encodings: Default::default(),
+                max_decoding_message_size: None,
+                max_encoding_message_size: None,
+            }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> InterceptedService<Self, F>
+        where
+            F: tonic::service::Interceptor,
+        {
+            InterceptedService::new(Self::new(inner), interceptor)
+        }
+        /// Enable decompressing requests with the given encoding.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.accept_compression_encodings.enable(encoding);
+            self
+        }
+        /// Compress responses with the given encoding, if the client supports it.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.send_compression_encodings.enable(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.max_decoding_message_size = Some(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.max_encoding_message_size = Some(limit);
+            self
+        }
+    }
+    impl<T, B> tonic::codegen::Service<http::Request<B>> for SearchServiceServer<T>
+    where
+        T: SearchService,
+        B: Body + std::marker::Send + 'static,
+        B::Error: Into<StdError> + std::marker::Send + 'static,
+    {
+        type Response = http::Response<tonic::body::Body>;
+        type Error = std::convert::Infallible;
+        type Future = BoxFuture<Self::Response, Self::Error>;
+        fn poll_ready(
+            &mut self,
+            _cx: &mut Context<'_>,
+        ) -> Poll<std::result::Result<(), Self::Error>> {
+            Poll::Ready(Ok(()))
+        }
+        fn call(&mut self, req: http::Request<B>) -> Self::Future {
+            match req.uri().path() {
+                "/sandboxd.v1.SearchService/Glob" => {
+                    #[allow(non_camel_case_types)]
+                    struct GlobSvc<T: SearchService>(pub Arc<T>);
+                    impl<
+                        T: SearchService,
+                    > tonic::server::ServerStreamingService<super::GlobRequest>
+                    for GlobSvc<T> {
+                        type Response = super::GlobResponse;
+                        type ResponseStream = T::GlobStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::GlobRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SearchService>::glob(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = GlobSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxd.v1.SearchService/Grep" => {
+                    #[allow(non_camel_case_types)]
+                    struct GrepSvc<T: SearchService>(pub Arc<T>);
+                    impl<
+                        T: SearchService,
+                    > tonic::server::ServerStreamingService<super::GrepRequest>
+                    for GrepSvc<T> {
+                        type Response = super::GrepResponse;
+                        type ResponseStream = T::GrepStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::GrepRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SearchService>::grep(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = GrepSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                _ => {
+                    Box::pin(async move {
+                        let mut response = http::Response::new(
+                            tonic::body::Body::default(),
+                        );
+                        let headers = response.headers_mut();
+                        headers
+                            .insert(
+                                tonic::Status::GRPC_STATUS,
+                                (tonic::Code::Unimplemented as i32).into(),
+                            );
+                        headers
+                            .insert(
+                                http::header::CONTENT_TYPE,
+                                tonic::metadata::GRPC_CONTENT_TYPE,
+                            );
+                        Ok(response)
+                    })
+                }
+            }
+        }
+    }
+    impl<T> Clone for SearchServiceServer<T> {
+        fn clone(&self) -> Self {
+            let inner = self.inner.clone();
+            Self {
+                inner,
+                accept_compression_encodings: self.accept_compression_encodings,
+                send_compression_encodings: self.send_compression_encodings,
+                max_decoding_message_size: self.max_decoding_message_size,
+                max_encoding_message_size: self.max_encoding_message_size,
+            }
+        }
+    }
+    /// Generated gRPC service name
+    pub const SERVICE_NAME: &str = "sandboxd.v1.SearchService";
+    impl<T> tonic::server::NamedService for SearchServiceServer<T> {
         const NAME: &'static str = SERVICE_NAME;
     }
 }
@@ -2853,6 +3629,9 @@ pub struct PackRequest {
     /// The path of the file or directory.
     #[prost(string, tag = "1")]
     pub path: ::prost::alloc::string::String,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
+    #[prost(string, tag = "2")]
+    pub user: ::prost::alloc::string::String,
 }
 /// A chunk of an archive.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -2874,6 +3653,9 @@ pub struct Destination {
     /// The first component of every entry's name. Use `.` for the contents of a directory.
     #[prost(string, tag = "2")]
     pub name: ::prost::alloc::string::String,
+    /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
+    #[prost(string, tag = "3")]
+    pub user: ::prost::alloc::string::String,
 }
 /// One message in an `Unpack` stream.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -3316,6 +4098,9 @@ pub struct HelloResponse {
     /// Whether the daemon serves `GuardService`.
     #[prost(bool, tag = "7")]
     pub guards_workspace: bool,
+    /// Whether file and archive calls honour `user`, `offset` and `length`. An older daemon ignores those fields.
+    #[prost(bool, tag = "8")]
+    pub has_file_options: bool,
 }
 /// A request to set the daemon's deadline, replacing any earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -5934,523 +6719,6 @@ pub mod notebook_service_server {
     /// Generated gRPC service name
     pub const SERVICE_NAME: &str = "sandboxd.v1.NotebookService";
     impl<T> tonic::server::NamedService for NotebookServiceServer<T> {
-        const NAME: &'static str = SERVICE_NAME;
-    }
-}
-/// The files that a search covers.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct Scope {
-    /// The directory or file to search. Empty for the working directory.
-    #[prost(string, tag = "1")]
-    pub path: ::prost::alloc::string::String,
-    /// A glob that files must match. A glob without a slash matches names at any depth. A leading `!` inverts the match.
-    #[prost(string, tag = "2")]
-    pub glob: ::prost::alloc::string::String,
-    /// Whether to include files that `.gitignore` and `.ignore` files exclude.
-    #[prost(bool, tag = "3")]
-    pub include_ignored: bool,
-    /// Absolute globs of files and directories to exclude, even if the search reaches them through a symbolic link.
-    #[prost(string, repeated, tag = "4")]
-    pub withheld: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// The paths that a search skipped for one reason.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct Omitted {
-    /// The number of skipped paths.
-    #[prost(uint64, tag = "1")]
-    pub count: u64,
-    /// The first few skipped paths, sorted by name.
-    #[prost(string, repeated, tag = "2")]
-    pub examples: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// The paths that a search skipped, grouped by reason.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct Omissions {
-    /// Files and directories that ignore rules excluded.
-    #[prost(message, optional, tag = "1")]
-    pub ignored: ::core::option::Option<Omitted>,
-    /// Files and directories that could not be read.
-    #[prost(message, optional, tag = "2")]
-    pub unreadable: ::core::option::Option<Omitted>,
-    /// Files that contain a NUL byte.
-    #[prost(message, optional, tag = "3")]
-    pub binary: ::core::option::Option<Omitted>,
-    /// Symbolic links, which are not followed.
-    #[prost(message, optional, tag = "4")]
-    pub links: ::core::option::Option<Omitted>,
-    /// Files that exceed the search's memory limit, either in one line or, for a multiline search, in total.
-    #[prost(message, optional, tag = "5")]
-    pub too_large: ::core::option::Option<Omitted>,
-    /// Files that are not UTF-8, in which a non-ASCII pattern cannot match.
-    #[prost(message, optional, tag = "6")]
-    pub not_utf8: ::core::option::Option<Omitted>,
-    /// Files that `Scope.withheld` excluded.
-    #[prost(message, optional, tag = "7")]
-    pub withheld: ::core::option::Option<Omitted>,
-}
-/// A request to find files by name.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct GlobRequest {
-    /// The files to list.
-    #[prost(message, optional, tag = "1")]
-    pub scope: ::core::option::Option<Scope>,
-}
-/// A batch of matching paths.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct GlobResponse {
-    /// The paths. A path inside the working directory is relative to it.
-    #[prost(string, repeated, tag = "1")]
-    pub paths: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The skipped paths. Set only in the last message.
-    #[prost(message, optional, tag = "2")]
-    pub omissions: ::core::option::Option<Omissions>,
-}
-/// A request to search the content of files.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct GrepRequest {
-    /// The files to search.
-    #[prost(message, optional, tag = "1")]
-    pub scope: ::core::option::Option<Scope>,
-    /// A regular expression in ripgrep's syntax.
-    #[prost(string, tag = "2")]
-    pub pattern: ::prost::alloc::string::String,
-    /// Whether to match case-insensitively.
-    #[prost(bool, tag = "3")]
-    pub ignore_case: bool,
-    /// Whether to treat the pattern as a literal string.
-    #[prost(bool, tag = "4")]
-    pub literal: bool,
-    /// Whether a match can span lines.
-    #[prost(bool, tag = "5")]
-    pub multiline: bool,
-    /// The number of context lines to include before and after each match.
-    #[prost(uint32, tag = "6")]
-    pub context: u32,
-    /// Whether to return only the paths of matching files, without lines.
-    #[prost(bool, tag = "7")]
-    pub files_only: bool,
-}
-/// A batch of matches.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct GrepResponse {
-    /// The matches, grouped by file. A file with many matches may be split across consecutive entries.
-    #[prost(message, repeated, tag = "1")]
-    pub files: ::prost::alloc::vec::Vec<FileMatches>,
-    /// The skipped paths. Set only in the last message.
-    #[prost(message, optional, tag = "2")]
-    pub omissions: ::core::option::Option<Omissions>,
-    /// The number of files that the scope's path and glob selected. Set only in the last message.
-    #[prost(uint64, tag = "3")]
-    pub files_in_scope: u64,
-}
-/// The matches in one file.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct FileMatches {
-    /// The file's path. A path inside the working directory is relative to it.
-    #[prost(string, tag = "1")]
-    pub path: ::prost::alloc::string::String,
-    /// The matching lines and their context, in file order.
-    #[prost(message, repeated, tag = "2")]
-    pub lines: ::prost::alloc::vec::Vec<Line>,
-}
-/// A matching line, or a context line.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct Line {
-    /// The line number, starting at 1.
-    #[prost(uint64, tag = "1")]
-    pub number: u64,
-    /// The text, without the line ending. For a long line, only a window around the first match.
-    #[prost(string, tag = "2")]
-    pub text: ::prost::alloc::string::String,
-    /// Whether this is a context line instead of a match.
-    #[prost(bool, tag = "3")]
-    pub context: bool,
-    /// The number of characters omitted before the window.
-    #[prost(uint64, tag = "4")]
-    pub characters_before: u64,
-    /// The number of characters omitted after the window.
-    #[prost(uint64, tag = "5")]
-    pub characters_after: u64,
-}
-/// Generated client implementations.
-pub mod search_service_client {
-    #![allow(
-        unused_variables,
-        dead_code,
-        missing_docs,
-        clippy::wildcard_imports,
-        clippy::let_unit_value,
-        clippy::double_must_use,
-    )]
-    use tonic::codegen::*;
-    use tonic::codegen::http::Uri;
-    /// Searches for files and lines. Results are in depth-first order, sorted by name. The last message reports what was
-    /// skipped.
-    #[derive(Debug, Clone)]
-    pub struct SearchServiceClient<T> {
-        inner: tonic::client::Grpc<T>,
-    }
-    impl<T> SearchServiceClient<T>
-    where
-        T: tonic::client::GrpcService<tonic::body::Body>,
-        T::Error: Into<StdError>,
-        T::ResponseBody: Body<Data = Bytes> + std::marker::Send + 'static,
-        <T::ResponseBody as Body>::Error: Into<StdError> + std::marker::Send,
-    {
-        pub fn new(inner: T) -> Self {
-            let inner = tonic::client::Grpc::new(inner);
-            Self { inner }
-        }
-        pub fn with_origin(inner: T, origin: Uri) -> Self {
-            let inner = tonic::client::Grpc::with_origin(inner, origin);
-            Self { inner }
-        }
-        pub fn with_interceptor<F>(
-            inner: T,
-            interceptor: F,
-        ) -> SearchServiceClient<InterceptedService<T, F>>
-        where
-            F: tonic::service::Interceptor,
-            T::ResponseBody: Default,
-            T: tonic::codegen::Service<
-                http::Request<tonic::body::Body>,
-                Response = http::Response<
-                    <T as tonic::client::GrpcService<tonic::body::Body>>::ResponseBody,
-                >,
-            >,
-            <T as tonic::codegen::Service<
-                http::Request<tonic::body::Body>,
-            >>::Error: Into<StdError> + std::marker::Send + std::marker::Sync,
-        {
-            SearchServiceClient::new(InterceptedService::new(inner, interceptor))
-        }
-        /// Compress requests with the given encoding.
-        ///
-        /// This requires the server to support it otherwise it might respond with an
-        /// error.
-        #[must_use]
-        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.inner = self.inner.send_compressed(encoding);
-            self
-        }
-        /// Enable decompressing responses.
-        #[must_use]
-        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.inner = self.inner.accept_compressed(encoding);
-            self
-        }
-        /// Limits the maximum size of a decoded message.
-        ///
-        /// Default: `4MB`
-        #[must_use]
-        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
-            self.inner = self.inner.max_decoding_message_size(limit);
-            self
-        }
-        /// Limits the maximum size of an encoded message.
-        ///
-        /// Default: `usize::MAX`
-        #[must_use]
-        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
-            self.inner = self.inner.max_encoding_message_size(limit);
-            self
-        }
-        /// Finds files by name.
-        pub async fn glob(
-            &mut self,
-            request: impl tonic::IntoRequest<super::GlobRequest>,
-        ) -> std::result::Result<
-            tonic::Response<tonic::codec::Streaming<super::GlobResponse>>,
-            tonic::Status,
-        > {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxd.v1.SearchService/Glob",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxd.v1.SearchService", "Glob"));
-            self.inner.server_streaming(req, path, codec).await
-        }
-        /// Finds lines by content.
-        pub async fn grep(
-            &mut self,
-            request: impl tonic::IntoRequest<super::GrepRequest>,
-        ) -> std::result::Result<
-            tonic::Response<tonic::codec::Streaming<super::GrepResponse>>,
-            tonic::Status,
-        > {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxd.v1.SearchService/Grep",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxd.v1.SearchService", "Grep"));
-            self.inner.server_streaming(req, path, codec).await
-        }
-    }
-}
-/// Generated server implementations.
-pub mod search_service_server {
-    #![allow(
-        unused_variables,
-        dead_code,
-        missing_docs,
-        clippy::wildcard_imports,
-        clippy::let_unit_value,
-        clippy::double_must_use,
-    )]
-    use tonic::codegen::*;
-    /// Generated trait containing gRPC methods that should be implemented for use with SearchServiceServer.
-    #[async_trait]
-    pub trait SearchService: std::marker::Send + std::marker::Sync + 'static {
-        /// Server streaming response type for the Glob method.
-        type GlobStream: tonic::codegen::tokio_stream::Stream<
-                Item = std::result::Result<super::GlobResponse, tonic::Status>,
-            >
-            + std::marker::Send
-            + 'static;
-        /// Finds files by name.
-        async fn glob(
-            &self,
-            request: tonic::Request<super::GlobRequest>,
-        ) -> std::result::Result<tonic::Response<Self::GlobStream>, tonic::Status>;
-        /// Server streaming response type for the Grep method.
-        type GrepStream: tonic::codegen::tokio_stream::Stream<
-                Item = std::result::Result<super::GrepResponse, tonic::Status>,
-            >
-            + std::marker::Send
-            + 'static;
-        /// Finds lines by content.
-        async fn grep(
-            &self,
-            request: tonic::Request<super::GrepRequest>,
-        ) -> std::result::Result<tonic::Response<Self::GrepStream>, tonic::Status>;
-    }
-    /// Searches for files and lines. Results are in depth-first order, sorted by name. The last message reports what was
-    /// skipped.
-    #[derive(Debug)]
-    pub struct SearchServiceServer<T> {
-        inner: Arc<T>,
-        accept_compression_encodings: EnabledCompressionEncodings,
-        send_compression_encodings: EnabledCompressionEncodings,
-        max_decoding_message_size: Option<usize>,
-        max_encoding_message_size: Option<usize>,
-    }
-    impl<T> SearchServiceServer<T> {
-        pub fn new(inner: T) -> Self {
-            Self::from_arc(Arc::new(inner))
-        }
-        pub fn from_arc(inner: Arc<T>) -> Self {
-            Self {
-                inner,
-                accept_compression_encodings: Default::default(),
-                send_compression_encodings: Default::default(),
-                max_decoding_message_size: None,
-                max_encoding_message_size: None,
-            }
-        }
-        pub fn with_interceptor<F>(
-            inner: T,
-            interceptor: F,
-        ) -> InterceptedService<Self, F>
-        where
-            F: tonic::service::Interceptor,
-        {
-            InterceptedService::new(Self::new(inner), interceptor)
-        }
-        /// Enable decompressing requests with the given encoding.
-        #[must_use]
-        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.accept_compression_encodings.enable(encoding);
-            self
-        }
-        /// Compress responses with the given encoding, if the client supports it.
-        #[must_use]
-        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.send_compression_encodings.enable(encoding);
-            self
-        }
-        /// Limits the maximum size of a decoded message.
-        ///
-        /// Default: `4MB`
-        #[must_use]
-        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
-            self.max_decoding_message_size = Some(limit);
-            self
-        }
-        /// Limits the maximum size of an encoded message.
-        ///
-        /// Default: `usize::MAX`
-        #[must_use]
-        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
-            self.max_encoding_message_size = Some(limit);
-            self
-        }
-    }
-    impl<T, B> tonic::codegen::Service<http::Request<B>> for SearchServiceServer<T>
-    where
-        T: SearchService,
-        B: Body + std::marker::Send + 'static,
-        B::Error: Into<StdError> + std::marker::Send + 'static,
-    {
-        type Response = http::Response<tonic::body::Body>;
-        type Error = std::convert::Infallible;
-        type Future = BoxFuture<Self::Response, Self::Error>;
-        fn poll_ready(
-            &mut self,
-            _cx: &mut Context<'_>,
-        ) -> Poll<std::result::Result<(), Self::Error>> {
-            Poll::Ready(Ok(()))
-        }
-        fn call(&mut self, req: http::Request<B>) -> Self::Future {
-            match req.uri().path() {
-                "/sandboxd.v1.SearchService/Glob" => {
-                    #[allow(non_camel_case_types)]
-                    struct GlobSvc<T: SearchService>(pub Arc<T>);
-                    impl<
-                        T: SearchService,
-                    > tonic::server::ServerStreamingService<super::GlobRequest>
-                    for GlobSvc<T> {
-                        type Response = super::GlobResponse;
-                        type ResponseStream = T::GlobStream;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::ResponseStream>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::GlobRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SearchService>::glob(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = GlobSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.server_streaming(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxd.v1.SearchService/Grep" => {
-                    #[allow(non_camel_case_types)]
-                    struct GrepSvc<T: SearchService>(pub Arc<T>);
-                    impl<
-                        T: SearchService,
-                    > tonic::server::ServerStreamingService<super::GrepRequest>
-                    for GrepSvc<T> {
-                        type Response = super::GrepResponse;
-                        type ResponseStream = T::GrepStream;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::ResponseStream>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::GrepRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SearchService>::grep(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = GrepSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.server_streaming(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                _ => {
-                    Box::pin(async move {
-                        let mut response = http::Response::new(
-                            tonic::body::Body::default(),
-                        );
-                        let headers = response.headers_mut();
-                        headers
-                            .insert(
-                                tonic::Status::GRPC_STATUS,
-                                (tonic::Code::Unimplemented as i32).into(),
-                            );
-                        headers
-                            .insert(
-                                http::header::CONTENT_TYPE,
-                                tonic::metadata::GRPC_CONTENT_TYPE,
-                            );
-                        Ok(response)
-                    })
-                }
-            }
-        }
-    }
-    impl<T> Clone for SearchServiceServer<T> {
-        fn clone(&self) -> Self {
-            let inner = self.inner.clone();
-            Self {
-                inner,
-                accept_compression_encodings: self.accept_compression_encodings,
-                send_compression_encodings: self.send_compression_encodings,
-                max_decoding_message_size: self.max_decoding_message_size,
-                max_encoding_message_size: self.max_encoding_message_size,
-            }
-        }
-    }
-    /// Generated gRPC service name
-    pub const SERVICE_NAME: &str = "sandboxd.v1.SearchService";
-    impl<T> tonic::server::NamedService for SearchServiceServer<T> {
         const NAME: &'static str = SERVICE_NAME;
     }
 }

@@ -8,7 +8,6 @@ use sandboxd_archive::{
     item_name,
 };
 use sandboxd_proto::{
-    Failure,
     daemon::{archive_service_server::ArchiveService, unpack_request::Step, *},
     host_files::PLACEHOLDER,
     transport::CHUNK,
@@ -17,12 +16,11 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     Files,
+    acting_user::ActingUser,
+    file_failure,
     service::{out_of_order, receive},
 };
-use crate::{
-    blocking::{self, Stream},
-    repo::Upload,
-};
+use crate::{blocking::Stream, repo::Upload};
 
 #[tonic::async_trait]
 impl ArchiveService for Files {
@@ -32,14 +30,17 @@ impl ArchiveService for Files {
         &self,
         request: Request<PackRequest>,
     ) -> Result<Response<Self::PackStream>, Status> {
-        let requested = request.into_inner().path;
-        let path = self.context.absolute(&requested);
-        Ok(Response::new(blocking::stream(move |replies| {
+        let PackRequest {
+            path: requested,
+            user,
+        } = request.into_inner();
+        Ok(self.stream_as(user, move |user, replies| {
+            let path = user.absolute(&requested);
             let writer = Writer::new(CHUNK, |data| {
                 replies.send(PackResponse { data, skipped: 0 }).is_ok()
             });
             let mut packer = Packer::new(writer).without_placeholders(PLACEHOLDER.as_bytes());
-            let pack_error = |error| Failure::io("copy from the sandbox", error);
+            let pack_error = |error| file_failure("copy from the sandbox", error);
             packer
                 .tree(&path, Path::new(item_name(&requested)))
                 .map_err(pack_error)?;
@@ -48,7 +49,7 @@ impl ArchiveService for Files {
                 skipped,
                 ..PackResponse::default()
             })
-        })))
+        }))
     }
 
     async fn unpack(
@@ -63,18 +64,20 @@ impl ArchiveService for Files {
             return Err(out_of_order().into());
         };
         let context = self.context.clone();
-        let path = context.absolute(&destination.path);
         let to_piece = |request: UnpackRequest| match request.step? {
             Step::Data(data) => Some(Piece::Data(data)),
             Step::Commit(true) => Some(Piece::End),
             _ => None,
         };
         let unpack = move |archive| {
+            let user = ActingUser::find(&destination.user, &context)?;
+            let path = user.absolute(&destination.path);
             let upload = Upload::begin(&destination.name, &path, &context);
-            let unpack_error = |error| Failure::io("copy into the sandbox", error);
-            let staged = Staged::unpack(archive, &destination.name, &path, u64::MAX)
-                .map_err(unpack_error)?;
-            upload.finish(|| staged.commit()).map_err(unpack_error)
+            let unpack_error = |error| file_failure("copy into the sandbox", error);
+            let staged = user.run(|| {
+                Staged::unpack(archive, &destination.name, &path, u64::MAX).map_err(unpack_error)
+            })?;
+            upload.finish(|| user.run(|| staged.commit().map_err(unpack_error)))
         };
         let split_links = receive(steps, to_piece, unpack).await?;
         Ok(Response::new(UnpackResponse {

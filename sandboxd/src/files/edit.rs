@@ -15,23 +15,24 @@ use sha2::{Digest, Sha256};
 
 use super::{
     MAX_EDIT_BYTES,
+    acting_user::ActingUser,
     excerpts::{self, Hunks},
     io_failure, open,
-    replace::{Draft, PathLock, check_hash, locate},
+    replace::{Draft, PathLock, check_hash, locate_as},
     splice::Search,
 };
-use crate::{memory, setup::DaemonContext};
+use crate::memory;
 
 const MAX_LISTED_MATCHES: usize = 20;
 /// An edit's peak memory use as a multiple of the file's size, with a margin.
 const MEMORY_FACTOR: u64 = 8;
 
-pub(super) fn edit(request: &EditRequest, context: &DaemonContext) -> Result<Outcome> {
+pub(super) fn edit(request: &EditRequest, user: &ActingUser<'_>) -> Result<Outcome> {
     if request.old_text.is_empty() {
         return Err(Reason::InvalidInput.because("the text to replace is empty"));
     }
     let target = request.target.clone().unwrap_or_default();
-    let path = locate(&target, context)?;
+    let path = locate_as(&target, user)?;
     let locked = PathLock::acquire(&path);
     let raw = load(&path)?;
     check_hash(&target, || Ok(hex::encode(Sha256::digest(&raw))))?;

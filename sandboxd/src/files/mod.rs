@@ -3,20 +3,22 @@
 //! Every change goes through [`replace`], on a path whose symlinks [`resolve`] has resolved. An [`edit`] computes the
 //! new bytes with [`splice`], and uses [`excerpts`] to show the change or explain why there was none.
 
+mod acting_user;
 mod archive;
 mod edit;
 mod excerpts;
 mod list;
+mod many;
 mod replace;
 pub(crate) mod resolve;
 mod service;
 mod splice;
 mod text;
 
-use std::{fs::File, io, path::Path, sync::Arc};
+use std::{fmt, fs::File, io, path::Path, sync::Arc};
 
 use rustix::fs::{Mode, OFlags};
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Detail, Failure, Reason, Result};
 
 pub(crate) use self::{
     edit::{Text, load},
@@ -48,17 +50,43 @@ fn require_regular(path: &Path, metadata: &std::fs::Metadata) -> Result<()> {
     if metadata.is_dir() {
         return Err(Reason::InvalidInput
             .because(format!("{shown} is a directory"))
-            .hint("list it, and name a file in it"));
+            .hint("list it, and name a file in it")
+            .detail(Detail::File(libc::EISDIR)));
     }
     if !metadata.is_file() {
-        return Err(Reason::InvalidInput.because(format!(
-            "{shown} is a device, a pipe or a socket, not a file"
-        )));
+        return Err(Reason::InvalidInput
+            .because(format!(
+                "{shown} is a device, a pipe or a socket, not a file"
+            ))
+            .detail(Detail::File(libc::EINVAL)));
     }
     Ok(())
 }
 
 /// Returns a function for `map_err` that reports "cannot VERB PATH".
 pub(crate) fn io_failure<E: Into<io::Error>>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
-    move |error| Failure::io(format_args!("{verb} {}", path.display()), error)
+    move |error| file_failure(format_args!("{verb} {}", path.display()), error.into())
+}
+
+/// Like `Failure::io`, and also carries the errno, which tells clients that the cause is among the sandbox's own files.
+fn file_failure(action: impl fmt::Display, error: io::Error) -> Failure {
+    use io::ErrorKind as Kind;
+    // An error that has been given a path keeps only its kind.
+    let errno = error.raw_os_error().or(match error.kind() {
+        Kind::NotFound => Some(libc::ENOENT),
+        Kind::PermissionDenied => Some(libc::EACCES),
+        Kind::ReadOnlyFilesystem => Some(libc::EROFS),
+        Kind::AlreadyExists => Some(libc::EEXIST),
+        Kind::IsADirectory => Some(libc::EISDIR),
+        Kind::NotADirectory => Some(libc::ENOTDIR),
+        Kind::StorageFull => Some(libc::ENOSPC),
+        Kind::QuotaExceeded => Some(libc::EDQUOT),
+        Kind::InvalidFilename => Some(libc::ENAMETOOLONG),
+        Kind::InvalidInput => Some(libc::EINVAL),
+        _ => None,
+    });
+    Failure {
+        detail: errno.map(Detail::File),
+        ..Failure::io(action, error)
+    }
 }

@@ -18,14 +18,14 @@ use rustix::{
     io::Errno,
 };
 use sandboxd_proto::{
-    Reason, Result,
+    Detail, Reason, Result,
     daemon::{Target, WriteResponse},
     transport::CHUNK,
 };
 use sha2::{Digest, Sha256};
 use tempfile::TempPath;
 
-use super::{io_failure, open, require_regular, resolve::resolve};
+use super::{acting_user::ActingUser, io_failure, open, require_regular, resolve::resolve};
 use crate::{lock, setup::DaemonContext};
 
 const TEMP_PREFIX: &str = ".sandboxd-";
@@ -57,12 +57,20 @@ impl Drop for PathLock {
 
 /// The resolved path of a target.
 pub(crate) fn locate(target: &Target, context: &DaemonContext) -> Result<PathBuf> {
+    if !target.user.is_empty() {
+        return Err(Reason::InvalidInput.because("this call cannot act as another user"));
+    }
+    locate_as(target, &ActingUser::find("", context)?)
+}
+
+pub(super) fn locate_as(target: &Target, user: &ActingUser<'_>) -> Result<PathBuf> {
     if target.path.ends_with('/') {
         return Err(Reason::InvalidInput
             .because(format!("{} names a directory", target.path))
-            .hint("name a file in it"));
+            .hint("name a file in it")
+            .detail(Detail::File(libc::EISDIR)));
     }
-    let given = context.absolute(&target.path);
+    let given = user.absolute(&target.path);
     let path = resolve(&given).map_err(io_failure("find", &given))?;
     if target.resolved && path != given {
         return Err(Reason::StaleFile
@@ -99,9 +107,9 @@ pub(crate) fn check_hash(target: &Target, actual: impl FnOnce() -> Result<String
 pub(super) fn write(
     target: &Target,
     content: impl Read,
-    context: &DaemonContext,
+    user: &ActingUser<'_>,
 ) -> Result<WriteResponse> {
-    let path = locate(target, context)?;
+    let path = locate_as(target, user)?;
     let mut draft = Draft::beside(&path)?;
     let sha256 = copy_hashed(content, &mut draft.file).map_err(io_failure("write", &path))?;
     let locked = PathLock::acquire(&path);
@@ -148,6 +156,8 @@ pub(crate) struct Draft {
     pub file: File,
     /// `None` where the file system supports `O_TMPFILE`, so that a killed daemon leaves no partial file behind.
     name: Option<TempPath>,
+    /// Whether a commit waits until the content is on the disk.
+    syncs: bool,
 }
 
 impl Draft {
@@ -181,7 +191,11 @@ impl Draft {
         if let Ok(file) = unnamed.map(File::from)
             && proc_fd_path(&file).exists()
         {
-            return Ok(Self { file, name: None });
+            return Ok(Self {
+                file,
+                name: None,
+                syncs: true,
+            });
         }
         // `tempfile` would put the draft's name in an error that is about the file.
         let create = |name: &Path| {
@@ -199,7 +213,20 @@ impl Draft {
         Ok(Self {
             file,
             name: Some(name),
+            syncs: true,
         })
+    }
+
+    /// Leaves it to the kernel when the content reaches the disk, as an upload does.
+    pub(super) fn without_sync(self) -> Self {
+        Self {
+            syncs: false,
+            ..self
+        }
+    }
+
+    fn sync(&self, file: &File) -> io::Result<()> {
+        if self.syncs { file.sync_data() } else { Ok(()) }
     }
 
     /// Puts the draft in place at the locked path.
@@ -234,7 +261,7 @@ impl Draft {
         match require_writable(path) {
             Err(Errno::NOENT) => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
-                self.file.sync_data()?;
+                self.sync(&self.file)?;
                 self.move_to(path, true)?;
                 return Ok(Committed {
                     created: true,
@@ -260,7 +287,7 @@ impl Draft {
 
     fn replace_atomically(&mut self, path: &Path, metadata: &Metadata) -> io::Result<()> {
         copy_attributes(path, metadata, &self.file)?;
-        self.file.sync_data()?;
+        self.sync(&self.file)?;
         self.move_to(path, false)
     }
 
@@ -277,7 +304,7 @@ impl Draft {
         self.file.rewind()?;
         io::copy(&mut self.file, &mut old)?;
         old.set_len(length)?;
-        old.sync_data()
+        self.sync(&old)
     }
 }
 

@@ -82,7 +82,7 @@ pub(crate) fn is_malformed(path: &Path) -> io::Result<bool> {
     }
 }
 
-pub(super) fn next_chunk(file: &mut File) -> io::Result<Vec<u8>> {
+pub(super) fn next_chunk(file: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut chunk = Vec::with_capacity(CHUNK);
     file.take(CHUNK as u64).read_to_end(&mut chunk)?;
     Ok(chunk)

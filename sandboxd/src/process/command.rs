@@ -15,7 +15,7 @@ use std::{
 
 use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, SealFlags};
-use sandboxd_proto::{Failure, INIT_STATUS_VARIABLE, Reason, Result, daemon::StartRequest};
+use sandboxd_proto::{Detail, Failure, INIT_STATUS_VARIABLE, Reason, Result, daemon::StartRequest};
 
 use super::{
     protocol::{Credentials, Launch, Report},
@@ -45,7 +45,7 @@ pub(super) struct Command {
 
 impl Command {
     pub(super) fn new(request: &StartRequest, context: &DaemonContext) -> Result<Self> {
-        let user = resolve_user(&request.user, context)?;
+        let user = context.resolve_user(&request.user)?;
         let cwd = context.absolute(&request.cwd);
         let env = if context.bare {
             bare_environment(request, &user, context)
@@ -98,22 +98,29 @@ impl Command {
             Report::CannotEnter(code) => Failure::io(
                 format_args!("work in {}", String::from_utf8_lossy(&self.launch.cwd)),
                 Errno::from_raw(code),
-            ),
+            )
+            .detail(Detail::WorkingDirectory(code)),
             Report::CannotExecute(libc::ENOENT) if self.launch.programs.iter().any(exists) => {
                 let hint = "check its first line, which must not end in CRLF, or the C library that it was built for";
                 Reason::NotExecutable
                     .because(format!("cannot run {name}: its interpreter is missing"))
                     .hint(hint)
+                    .detail(Detail::File(libc::ENOENT))
             }
             Report::CannotExecute(libc::ENOENT) => Reason::CommandNotFound
                 .because(format!("{name}: command not found in the sandbox"))
-                .hint("give a program and its arguments, or a script through `sh -c`"),
+                .hint("give a program and its arguments, or a script through `sh -c`")
+                .detail(Detail::File(libc::ENOENT)),
             Report::CannotExecute(libc::E2BIG) => Reason::LimitExceeded
                 .because("the arguments or variables are longer than the kernel takes")
-                .hint("pass the data in a file or on standard input"),
-            Report::CannotExecute(code) if code != libc::EAGAIN => Reason::NotExecutable.because(
-                format!("cannot run {name}: {}", Errno::from_raw(code).desc()),
-            ),
+                .hint("pass the data in a file or on standard input")
+                .detail(Detail::File(libc::E2BIG)),
+            Report::CannotExecute(code) if code != libc::EAGAIN => Reason::NotExecutable
+                .because(format!(
+                    "cannot run {name}: {}",
+                    Errno::from_raw(code).desc()
+                ))
+                .detail(Detail::File(code)),
             Report::CannotStart(code) | Report::CannotExecute(code) => {
                 cannot_start(io::Error::from_raw_os_error(code))
             }
@@ -129,23 +136,7 @@ pub(super) fn cannot_start(error: io::Error) -> Failure {
     Reason::LimitExceeded
         .because("the sandbox has reached its limit on processes")
         .hint("kill a background process, or create the sandbox with a higher --pids")
-}
-
-fn resolve_user(requested: &str, context: &DaemonContext) -> Result<User> {
-    if requested.is_empty() {
-        return Ok(context.user.clone());
-    }
-    let user = User::find(requested)?;
-    let same_group = user.gid == context.user.gid || !requested.contains(':');
-    if context.privileged || (user.uid == context.user.uid && same_group) {
-        return Ok(user);
-    }
-    Err(Reason::Setup
-        .because(format!(
-            "this sandbox has only the user {}, so nothing can run as {requested}",
-            context.user.label()
-        ))
-        .hint("more users need --image without --mount; on `local`, see `sandboxctl doctor`, and for a pod `kubernetes.allow_root`"))
+        .detail(Detail::File(libc::EAGAIN))
 }
 
 fn environment(

@@ -207,6 +207,37 @@ impl Things {
             ),
             ("ListFiles", ORCHESTRATOR, it.clone()),
             (
+                "ReadFile",
+                OPERATOR,
+                json!({"sandbox": sandbox, "path": file["path"], "user": "sandbox"}),
+            ),
+            (
+                "ReadFiles",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "read": {"paths": [file["path"]]}}),
+            ),
+            (
+                "ReadLines",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "read": {"path": file["path"]}}),
+            ),
+            (
+                "WriteFiles",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "write": {"files": [{"path": "many"}]}}),
+            ),
+            (
+                "EditFile",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "edit": {"target": {"path": file["path"]}, "oldText": "absent"}}),
+            ),
+            ("FindFiles", ORCHESTRATOR, it.clone()),
+            (
+                "SearchFiles",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "grep": {"pattern": "a"}}),
+            ),
+            (
                 "Upload",
                 ORCHESTRATOR,
                 steps(

@@ -83,6 +83,7 @@ impl Fake {
             let pieces = match request.uri().path().rsplit('/').next().unwrap() {
                 "Hello" => once(HelloResponse {
                     protocol_version: PROTOCOL_VERSION,
+                    has_file_options: false,
                     user: text("a"),
                     workspace: text("/w"),
                     shell: text("/bash"),

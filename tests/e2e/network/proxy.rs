@@ -153,6 +153,22 @@ fn there_is_no_way_out_until_a_host_is_allowed_and_then_at_once() {
 }
 
 #[test]
+fn a_client_that_ignores_no_proxy_reaches_its_own_localhost_and_not_the_hosts() {
+    let hosts_own = Untouched::default();
+    let port = hosts_own.port();
+    let sandbox = sandbox(Target::Local, Rig::default(), "allow = ['*']");
+    let fetch = |host: &str| sandbox.bash(&format!("busybox wget -qO- http://{host}:{port}/page"));
+    assert!(fetch("localhost").contains(&format!("nothing listens on port {port}")));
+    sandbox.bash(&format!(
+        "echo mine >page; busybox httpd -p 127.0.0.1:{port}"
+    ));
+    for host in ["localhost", "127.0.0.1"] {
+        assert!(fetch(host).starts_with("mine\n"), "{host}");
+    }
+    hosts_own.check();
+}
+
+#[test]
 fn a_listed_host_has_ports_80_and_443_and_never_opens_the_hosts_loopback() {
     let blocked = Untouched::default();
     let port = blocked.port();

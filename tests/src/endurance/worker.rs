@@ -150,6 +150,7 @@ impl<'a> Worker<'a> {
         let request = ReadFileRequest {
             sandbox: sandbox.into(),
             path: "data".into(),
+            ..Default::default()
         };
         let read = async |channel| {
             let mut pieces = FileServiceClient::new(channel)

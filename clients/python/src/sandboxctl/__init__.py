@@ -5,6 +5,7 @@ with sandboxctl.connect().create(image="sandboxd/python") as box:
     print(box.exec(["python", "hello.py"], timeout=60).stdout)
 """
 
+from ._forward import Forward
 from ._sync.client import Client, connect
 from ._sync.process import Process
 from ._sync.sandbox import Sandbox
@@ -18,12 +19,19 @@ from .results import (
     Event,
     ExecResult,
     Exit,
+    FoundFiles,
+    FoundLines,
+    Image,
     Info,
+    Lines,
+    Match,
+    Omissions,
     Output,
     Progress,
     Reloaded,
     Snapshot,
     ToolResult,
+    Usage,
 )
 
 __all__ = [
@@ -36,7 +44,14 @@ __all__ = [
     "Event",
     "ExecResult",
     "Exit",
+    "Forward",
+    "FoundFiles",
+    "FoundLines",
+    "Image",
     "Info",
+    "Lines",
+    "Match",
+    "Omissions",
     "Output",
     "Process",
     "Progress",
@@ -45,5 +60,6 @@ __all__ = [
     "SandboxError",
     "Snapshot",
     "ToolResult",
+    "Usage",
     "connect",
 ]

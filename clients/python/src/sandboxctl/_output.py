@@ -1,5 +1,7 @@
 """Collects a command's output in bounded memory."""
 
+from .results import ExecResult, Exit
+
 MAX_HEAD_BYTES = 32 << 20
 MAX_TAIL_BYTES = 32 << 20
 
@@ -23,3 +25,12 @@ class OutputBuffer:
 
     def getvalue(self) -> bytes:
         return b"".join([self._head, self._tail])
+
+
+def result_with_output(status: Exit, stdout: OutputBuffer, stderr: OutputBuffer) -> ExecResult:
+    return ExecResult(
+        **vars(status),
+        stdout_bytes=stdout.getvalue(),
+        stderr_bytes=stderr.getvalue(),
+        dropped_bytes=stdout.dropped_bytes + stderr.dropped_bytes,
+    )

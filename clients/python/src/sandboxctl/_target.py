@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import socket
-import subprocess
 import threading
 import weakref
 from importlib import import_module
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
+from . import _program
 from .errors import SetupError
 
 StrPath = str | os.PathLike[str]
@@ -151,15 +151,7 @@ def _state_dir() -> Path:
 
 def _start_controller() -> None:
     """Runs a read-only CLI command, because the CLI starts the local controller on demand."""
-    command = ["sandboxctl", "token", "ls"]
-    env = {name: value for name, value in os.environ.items() if name != "SANDBOXCTL_URL"}
-    try:
-        result = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-    except FileNotFoundError:
-        message = "cannot start a controller, because sandboxctl is not on PATH"
-        raise SetupError(message, "install sandboxctl, or pass the url of a running controller") from None
-    if result.returncode != 0:
-        raise SetupError(result.stderr.strip().removeprefix("error: "))
+    _program.run(["token", "ls"], "start a controller")
 
 
 def _import_trace_propagator() -> Any:

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use parse_dockerfile::Instruction;
+use parse_dockerfile::{Command, Instruction};
 use sandboxd_proto::{Failure, Result};
 
 use crate::{expand::split_words, invalid};
@@ -33,9 +33,23 @@ pub(crate) struct Heredoc {
 
 impl Line {
     pub(crate) fn parse(&self) -> Result<Instruction<'_>> {
-        let parsed = parse_dockerfile::parse_iter(&self.standalone)
-            .and_then(|mut all| all.nth(1).transpose());
+        // `parse_dockerfile` refuses `ENTRYPOINT []`, which is how a Dockerfile clears the entrypoint of its base.
+        let compact: String = self.text.split_whitespace().collect();
+        let clears_entrypoint = compact.eq_ignore_ascii_case("ENTRYPOINT[]");
+        let source = if clears_entrypoint {
+            "FROM scratch\nENTRYPOINT [\"placeholder\"]"
+        } else {
+            &self.standalone
+        };
+        let parsed =
+            parse_dockerfile::parse_iter(source).and_then(|mut all| all.nth(1).transpose());
         match parsed {
+            Ok(Some(Instruction::Entrypoint(mut entrypoint))) if clears_entrypoint => {
+                if let Command::Exec(arguments) = &mut entrypoint.arguments {
+                    arguments.value.clear();
+                }
+                Ok(Instruction::Entrypoint(entrypoint))
+            }
             Ok(Some(instruction)) => Ok(instruction),
             Ok(None) => Err(self.blame(invalid("expected an instruction"))),
             Err(error) => Err(self.blame(invalid(format!("{error:#}")))),

@@ -74,6 +74,7 @@ impl Tool for KeepArtifact {
             let mut draft = new_draft(&file.name, context)?;
             let request = ReadRequest {
                 path: file.resolved_path,
+                ..Default::default()
             };
             let mut chunks = files.read(request).await?.into_inner();
             while let Some(chunk) = next(&mut chunks).await? {

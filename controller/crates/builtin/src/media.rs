@@ -215,6 +215,7 @@ async fn write_image(path: &str, image: &Image, context: &Context) -> Result<()>
         resolved: true,
         // An empty hash means that the file must not exist.
         expected_sha256: Some(String::new()),
+        ..Default::default()
     };
     let _write_guard = context.sandbox.writing().await;
     let daemon = context.daemon().await?;

@@ -134,6 +134,7 @@ fn unpack_requests(mut archive: Bytes, directory: &str) -> Vec<UnpackRequest> {
     let destination = Destination {
         path: format!("{directory}/"),
         name: ".".into(),
+        ..Default::default()
     };
     let mut requests = vec![request(Step::Destination(destination))];
     while !archive.is_empty() {

@@ -29,7 +29,9 @@ pub(super) async fn builder(backends: &Backends) -> Result<Box<dyn ImageBuilder>
             bar.show(progress);
         }
     };
-    backends.image_builder(ProgressReporter::new(show)).await
+    backends
+        .image_builder(&backends.host_env(), ProgressReporter::new(show))
+        .await
 }
 
 fn strip_terminal_codes(raw: &str) -> String {

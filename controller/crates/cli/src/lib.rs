@@ -24,8 +24,10 @@ mod image_check;
 mod image_store;
 mod images;
 mod input;
+mod interrupted;
 mod logging;
 mod mcp;
+mod pack;
 mod project;
 mod pull;
 mod questions;
@@ -48,7 +50,10 @@ use sandboxctl_server::client::{Remote, Target};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::json;
 
-use self::args::{Cli, Command, ControllerOptions, Daemon, Image, Policy};
+use self::{
+    args::{Cli, Command, ControllerOptions, Daemon, Image, Policy},
+    interrupted::Change,
+};
 
 /// Returns the definition of the command line.
 pub fn command() -> clap::Command {
@@ -64,7 +69,7 @@ pub fn main(catalog: CatalogBuilder, backends: Backends) -> ExitCode {
     let reporter = FailureReporter::for_command(&cli.command);
     match execute(cli.command, cli.controller, catalog, &backends) {
         Ok(code) => code.into(),
-        Err(failure) => reporter.report(&failure).into(),
+        Err(failure) => reporter.report(failure).into(),
     }
 }
 
@@ -91,6 +96,7 @@ struct FailureReporter {
     reserves_exit_code_1: bool,
     /// The failure is also printed as JSON on standard output.
     json: bool,
+    change: Option<Change>,
 }
 
 impl FailureReporter {
@@ -102,28 +108,32 @@ impl FailureReporter {
             ),
             reserves_exit_code_1: matches!(
                 command,
-                Command::Call(_) | Command::Result { .. } | Command::Image(Image::Check { .. })
+                Command::Call(_) | Command::Result { .. } | Command::Image(Image::Check(_))
             ),
+            change: Change::of_command(command),
             json: match command {
                 Command::Call(args) => args.json,
                 Command::Agent(args) => args.json,
                 Command::Result { listing, .. } => listing.json,
-                Command::Image(Image::Check { listing, .. }) => listing.json,
+                Command::Image(Image::Check(args)) => args.listing.json,
                 _ => false,
             },
         }
     }
 
     /// Prints the failure and returns the exit code.
-    fn report(&self, failure: &Failure) -> u8 {
+    fn report(&self, mut failure: Failure) -> u8 {
+        if let Some(change) = self.change {
+            failure = change.explain(failure);
+        }
         if self.json {
             display::json(&json!({
                 "status": "error",
                 "text": failure.to_string(),
-                "error": display::failure_json(failure),
+                "error": display::failure_json(&failure),
             }));
         }
-        display::error(failure);
+        display::error(&failure);
         if self.forwards_exit_code {
             return exec::EXIT_CLI_FAILURE;
         }
@@ -190,7 +200,7 @@ fn validate_target(command: &Command, options: &ControllerOptions, target: &Targ
         command,
         Command::Attach(_)
             | Command::Doctor(_)
-            | Command::Image(Image::Add { .. } | Image::Check { .. })
+            | Command::Image(Image::Add { .. } | Image::Check(_))
     );
     if is_remote && is_local_only {
         return Err(Reason::InvalidInput
@@ -253,6 +263,7 @@ async fn dispatch(
             source,
             destination,
         } => copy::run(&connect().await?, &source, &destination).await?,
+        Command::Pack(args) => pack::run(args).await?,
         Command::Diff { repository, base } => {
             diff::run(&connect().await?, repository, base).await?
         }
@@ -291,21 +302,8 @@ async fn dispatch(
         }
         Command::Image(Image::Build(args)) => build::run(&target, backends, args).await?,
         Command::Image(Image::Add { image, tag }) => images::add(backends, &image, tag).await?,
-        Command::Image(Image::Check {
-            image,
-            backend,
-            profile,
-            listing,
-        }) => {
-            return image_check::check(
-                &connect().await?,
-                backends,
-                image,
-                backend,
-                profile,
-                listing,
-            )
-            .await;
+        Command::Image(Image::Check(args)) => {
+            return image_check::check(&connect().await?, backends, args).await;
         }
         Command::Daemon(Daemon::Export { path }) => images::export(backends, path)?,
 

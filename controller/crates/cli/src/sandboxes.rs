@@ -20,6 +20,7 @@ use crate::{
     bar::Bar,
     copy,
     display::{self, PathList},
+    interrupted::Change,
     project::Project,
 };
 
@@ -340,6 +341,7 @@ pub(crate) async fn inspect(client: &Client, id: String, listing: OutputOptions)
 pub(crate) async fn update(client: &Client, args: Update) -> Result<()> {
     let becomes_read_only = args.mode.as_deref() == Some("read_only");
     let request = UpdateRequest {
+        restriction: None,
         sandbox: args.id.clone(),
         mode: args.mode,
         allow_hosts: args.allow_host,
@@ -419,7 +421,7 @@ pub(crate) async fn remove_all(client: &Client, args: Remove) -> Result<u8> {
     let mut exit_code = 0;
     for result in join_all(removals).await {
         if let Err(status) = result {
-            display::error(&status.into());
+            display::error(&Change::Remove.explain(status.into()));
             exit_code = 1;
         }
     }
@@ -512,6 +514,7 @@ fn to_json(sandbox: &Sandbox) -> Value {
         "language_servers": Vec::from_iter(sandbox.language_servers.iter().map(|server| &server.name)),
         "allow_hosts": sandbox.allow_hosts,
         "allow_private": sandbox.allow_private,
+        "only_hosts": sandbox.only_hosts.as_ref().map(|only| &only.hosts),
         "group": sandbox.group,
         "hostname": sandbox.hostname,
         "allow": sandbox.allow,

@@ -21,6 +21,7 @@ mod patterns;
 mod permissions;
 mod profile;
 mod sandbox;
+mod users;
 mod values;
 mod web;
 
@@ -45,8 +46,9 @@ pub use self::{
         closest, is_repository_pattern, is_valid_tool_name, matches_tool, matches_wildcard,
     },
     permissions::Permissions,
-    profile::{Options, Profile},
+    profile::{BUILT_IMAGE_PREFIX, Options, Profile},
     sandbox::SandboxSettings,
+    users::UserPatterns,
     values::{Approver, DurationSetting, ImagePattern, Mode, Size, Toolchain, parse_choice},
     web::{Engine, EngineSettings, SearchSettings, WebSettings},
 };

@@ -26,6 +26,9 @@ pub struct NetworkSettings {
     pub allow_private: Vec<HostPattern>,
     /// A connection to a host that is not allowed waits for approval, instead of being refused.
     pub ask: bool,
+    /// If set, a host must also match one of these. It is not a key: a sandbox's spec stores it, and fills it in.
+    #[serde(skip)]
+    pub only: Option<Vec<HostPattern>>,
     pub routes: BTreeMap<String, Route>,
     /// Fixed addresses for names, used in place of DNS.
     pub hosts: BTreeMap<String, IpAddr>,
@@ -41,6 +44,11 @@ impl NetworkSettings {
         self.allow.iter().chain(&self.allow_private)
     }
 
+    /// Whether the operator has said which public hosts may be reached.
+    pub fn has_host_policy(&self) -> bool {
+        self.cluster || self.ask || !self.allow.is_empty()
+    }
+
     pub fn remove_hosts(&mut self, hosts: &[HostPattern]) {
         let is_kept = |listed: &HostPattern| !hosts.iter().any(|host| host.names(listed));
         self.allow.retain(is_kept);
@@ -49,6 +57,11 @@ impl NetworkSettings {
 
     /// The first pattern that allows a connection.
     pub fn pattern_for(&self, host: &str, port: u16) -> Option<&HostPattern> {
+        if let Some(only) = &self.only
+            && !only.iter().any(|pattern| pattern.admits(host, port))
+        {
+            return None;
+        }
         self.listed_hosts()
             .find(|pattern| pattern.admits(host, port))
     }

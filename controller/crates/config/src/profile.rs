@@ -8,9 +8,13 @@ use std::collections::BTreeMap;
 use super::{
     Activity, Directories, Endpoint, GitSettings, LspSettings, MemorySettings, Mode,
     NetworkSettings, Origins, Peer, Permissions, SandboxSettings, Selection, SelectionMode,
-    ToolExposure, ToolSummary, ToolType, WebSettings, macros::declare_options, network, values,
+    ToolExposure, ToolSummary, ToolType, UserPatterns, WebSettings, macros::declare_options,
+    network, values,
 };
 
+/// The start of the name that the controller gives to an image that is built without a tag. No registry can have this
+/// host name, so such a name never stands for anything else.
+pub const BUILT_IMAGE_PREFIX: &str = "sandboxctl.invalid/built:";
 pub(super) const DEFAULT_MAX_SANDBOXES: usize = 1000;
 
 declare_options!(fields {
@@ -30,6 +34,10 @@ declare_options!(fields {
     profile teams: Option<Vec<String>>,
     /// An orchestrator may put the profile's sandboxes in a group.
     profile groups: bool,
+    /// The users that an orchestrator may name, for a sandbox, a command or a file call.
+    profile users: UserPatterns,
+    /// An orchestrator may build images, and start the profile's sandboxes from them.
+    profile builds: bool,
 
     /// The declared tools to enable. Loading expands each `*`.
     profile tools: Vec<String>,
@@ -116,6 +124,20 @@ impl Profile {
             max_sandboxes: DEFAULT_MAX_SANDBOXES,
             ..Self::default()
         }
+    }
+
+    /// Whether an orchestrator may start a sandbox or a build from this image.
+    pub fn lists_image(&self, image: &str) -> bool {
+        if self.builds && image.starts_with(BUILT_IMAGE_PREFIX) {
+            return true;
+        }
+        self.sandbox.as_ref().is_some_and(|settings| {
+            settings.image.as_deref() == Some(image)
+                || settings
+                    .images
+                    .iter()
+                    .any(|pattern| pattern.0.is_match(image))
+        })
     }
 
     /// Drops the tools of other teams that only a `*` pattern had enabled.

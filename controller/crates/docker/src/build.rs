@@ -8,11 +8,11 @@ use std::{
 
 use bollard::{
     models::{BuildInfo, ImageInspect},
-    query_parameters::{BuildImageOptions, ExportImageOptions},
+    query_parameters::{BuildImageOptions, ExportImageOptions, ImportImageOptions},
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
-use sandboxctl_host::progress::ProgressReporter;
+use sandboxctl_host::{principal::Principal, progress::ProgressReporter};
 use sandboxctl_sandbox::{
     EmbeddedDaemon,
     backend::{HostEnv, ImageBuilder, architecture, async_trait},
@@ -23,8 +23,8 @@ use sandboxd_proto::{Failure, Reason, Result};
 use crate::{
     address,
     archive::Archive,
-    engine::{Engine, EngineCache},
-    image,
+    engine::{Engine, EngineCache, http_status},
+    image, snapshot,
 };
 
 /// Builds images on the engine that a caller's variables name, and reports each line of a build to `progress`.
@@ -78,6 +78,38 @@ impl ImageBuilder for DockerImageBuilder {
     async fn labels(&self, name: &str) -> Result<BTreeMap<String, String>> {
         let config = self.find_or_pull(name).await?.config.unwrap_or_default();
         Ok(config.labels.into_iter().flatten().collect())
+    }
+
+    async fn base_id(&self, name: &str, pull: bool, principal: &Principal) -> Result<String> {
+        let image =
+            image::find_or_pull(&self.engine, name, pull, &self.host_env, &self.progress).await?;
+        if image.config.as_ref().is_some_and(snapshot::is_snapshot) {
+            // The snapshot may be another team's.
+            principal.require_host_owner("name the image of a snapshot")?;
+        }
+        Ok(image.id.unwrap_or_default())
+    }
+
+    async fn has(&self, name: &str) -> Result<bool> {
+        image::validate_name(name)?;
+        match self.engine.inspect_image(name).await {
+            Ok(_) => Ok(true),
+            Err(error) if http_status(&error) == Some(404) => Ok(false),
+            Err(error) => Err(self.engine.failure("find the image", error)),
+        }
+    }
+
+    async fn load(&self, archive: BoxStream<'static, Bytes>) -> Result<()> {
+        let options = ImportImageOptions {
+            quiet: true,
+            ..Default::default()
+        };
+        let client = snapshot::long_timeout_client(&self.engine);
+        let mut events = client.import_image_stream(options, archive.map(Ok::<_, io::Error>), None);
+        while let Some(event) = events.next().await {
+            event.map_err(|error| self.engine.failure("load the image", error))?;
+        }
+        Ok(())
     }
 
     async fn save(&self, name: &str) -> Result<BoxStream<'static, Result<Bytes>>> {

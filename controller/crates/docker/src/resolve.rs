@@ -94,6 +94,9 @@ pub(crate) async fn resolve(
             .require_host_owner("name the image of a snapshot")?;
     }
 
+    if request.snapshot.is_none() {
+        spec.set_image_config(&config);
+    }
     place_workspace(request, &mut spec, &config);
     let home = spec.configured_home(config.env.as_deref().unwrap_or_default());
     let image_user = config.user.filter(|user| !user.is_empty());

@@ -204,6 +204,11 @@ impl Images {
         }
     }
 
+    /// Finds a team's image without pulling it.
+    pub fn find_stored(&self, team: &str, name: &str) -> Result<Option<Image>> {
+        Ok(self.find(team, name)?.map(|(image, _)| image))
+    }
+
     /// Does what [`Self::find`] does, and fails unless the store has the image.
     pub(crate) fn require(&self, team: &str, text: &str) -> Result<(Image, Option<ImageName>)> {
         let stored = self

@@ -148,6 +148,7 @@ async fn check_volume(sandbox: &SandboxContext, daemon: &Daemon) -> Result<()> {
     let read = async {
         let request = ReadRequest {
             path: VOLUME_ID_PATH.into(),
+            ..Default::default()
         };
         let mut chunks = daemon.files().read(request).await?.into_inner();
         chunks.message().await

@@ -112,7 +112,7 @@ async fn with_image(
             let problem = "the snapshot is of a sandbox without an image";
             return Err(request.refuse("image", problem, "use a profile that names no image"));
         }
-        _ => find_image(request, name, user_mode, host, progress)
+        _ => find_image(request, name, user_mode, spec, host, progress)
             .await
             .map_err(|failure| request.blame("image", failure))?,
     };
@@ -135,6 +135,7 @@ async fn find_image(
     request: &MachineRequest,
     name: &str,
     user_mode: UserMode,
+    spec: &mut MachineSpec,
     host: &Host,
     progress: &ProgressReporter,
 ) -> Result<(ImageSettings, Option<String>)> {
@@ -161,6 +162,7 @@ async fn find_image(
     let image = host.images.find_or_pull(&wanted).await?;
     require_architecture(name, &image.config.architecture, host.binary.architecture)?;
     let config = image.config.config.unwrap_or_default();
+    spec.set_image_config(&config);
     let settings = ImageSettings {
         name: name.into(),
         id: image.id,

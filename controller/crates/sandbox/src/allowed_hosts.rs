@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use sandboxctl_config::{HostPattern, NetworkSettings, WEB_PORTS};
+use sandboxctl_config::{HostPattern, NetworkSettings, Profile, WEB_PORTS};
 use sandboxctl_host::{
     lock,
     net::{Guard, HOST_LOOPBACK_NAME, is_loopback},
     principal::{Principal, Role},
 };
-use sandboxd_proto::{Failure, Reason, Result, controller::UpdateRequest};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{UpdateRequest, update_request::Restriction},
+};
 
-use crate::{Sandbox, Sandboxes, group};
+use crate::{Sandbox, Sandboxes, Spec, group};
 
 pub fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
     let mut patterns = Vec::new();
@@ -23,6 +26,44 @@ pub fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
         patterns.push(host.parse().map_err(invalid)?);
     }
     Ok(patterns)
+}
+
+/// The hosts of a request's `default_hosts` that are granted. A task can thus ask for a network, and never widens one that
+/// the operator has set.
+pub fn granted_default_hosts(
+    principal: &Principal,
+    profile: &Profile,
+    hosts: &[String],
+) -> Result<Vec<String>> {
+    parse_hosts(hosts)?;
+    let has_policy = profile
+        .network
+        .as_ref()
+        .is_some_and(NetworkSettings::has_host_policy);
+    if has_policy || principal.role < Role::Operator {
+        return Ok(Vec::new());
+    }
+    Ok(hosts.to_vec())
+}
+
+/// Refuses `only_hosts` for a sandbox whose connections need not pass through the controller.
+pub(crate) fn check_restriction(has_own_network: bool) -> Result<()> {
+    if !has_own_network {
+        return Ok(());
+    }
+    Err(Reason::Setup
+        .because("cannot restrict the hosts of a sandbox that has a network of its own")
+        .hint(r#"use a profile without `network = "cluster"`, and no attached daemon"#))
+}
+
+impl Spec {
+    /// The network settings that the gateway enforces.
+    pub(crate) fn restricted_network(&self) -> NetworkSettings {
+        let mut network = self.network.clone();
+        network.only.clone_from(&self.only_hosts);
+        network.ask &= network.only.is_none();
+        network
+    }
 }
 
 /// Refuses a loopback host, and a private address that is given with `--allow-host`. `network` must include the new hosts.
@@ -62,6 +103,12 @@ pub struct HostChanges {
     allow: Vec<HostPattern>,
     allow_private: Vec<HostPattern>,
     remove: Vec<HostPattern>,
+    restriction: Option<RestrictionChange>,
+}
+
+enum RestrictionChange {
+    Set(Vec<HostPattern>),
+    Lift,
 }
 
 impl HostChanges {
@@ -76,7 +123,15 @@ impl HostChanges {
         if !request.allow_private.is_empty() {
             principal.require_host_owner("allow private hosts")?;
         }
+        let restriction = match &request.restriction {
+            Some(Restriction::OnlyHosts(only)) => {
+                Some(RestrictionChange::Set(parse_hosts(&only.hosts)?))
+            }
+            Some(Restriction::LiftRestriction(true)) => Some(RestrictionChange::Lift),
+            Some(Restriction::LiftRestriction(false)) | None => None,
+        };
         Ok(Self {
+            restriction,
             allow: parse_hosts(&request.allow_hosts)?,
             allow_private: parse_hosts(&request.allow_private)?,
             remove: parse_hosts(&request.remove_hosts)?,
@@ -84,7 +139,10 @@ impl HostChanges {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.allow.is_empty() && self.allow_private.is_empty() && self.remove.is_empty()
+        self.allow.is_empty()
+            && self.allow_private.is_empty()
+            && self.remove.is_empty()
+            && self.restriction.is_none()
     }
 
     fn summary(&self) -> String {
@@ -97,6 +155,16 @@ impl HostChanges {
             if !patterns.is_empty() {
                 parts.push(format!("{verb} {}", join(patterns)));
             }
+        }
+        match &self.restriction {
+            Some(RestrictionChange::Set(hosts)) if hosts.is_empty() => {
+                parts.push("restrict to no host".into())
+            }
+            Some(RestrictionChange::Set(hosts)) => {
+                parts.push(format!("restrict to {}", join(hosts)))
+            }
+            Some(RestrictionChange::Lift) => parts.push("lift the restriction on hosts".into()),
+            None => {}
         }
         parts.join("; ")
     }
@@ -132,6 +200,16 @@ impl Sandboxes {
             spec.add_allowed_hosts(&changes.allow);
             spec.add_private_hosts(&changes.allow_private);
             check_reachable(&spec.network, &changes.allow, &changes.allow_private)?;
+            match &changes.restriction {
+                Some(RestrictionChange::Set(hosts)) => {
+                    check_restriction(
+                        spec.network.cluster || sandbox.capabilities().external_daemon,
+                    )?;
+                    spec.only_hosts = Some(hosts.clone());
+                }
+                Some(RestrictionChange::Lift) => spec.only_hosts = None,
+                None => {}
+            }
             self.apply_spec(principal, sandbox, &changes.summary(), spec)?;
         }
         sandbox.refresh_gateway().await

@@ -177,16 +177,25 @@ impl Daemon {
         FileServiceClient::new(self.channel.clone())
     }
 
+    /// The file service, for calls whose messages hold many items. Those take far more memory decoded than encoded.
+    pub fn files_with_small_messages(&self) -> FileServiceClient<Channel> {
+        self.files().max_decoding_message_size(MAX_CHUNK_BYTES)
+    }
+
     pub async fn list(&self, path: String) -> Result<Response<Streaming<ListResponse>>, Status> {
-        self.files()
-            .max_decoding_message_size(MAX_CHUNK_BYTES)
-            .list(ListRequest { path })
-            .await
+        let request = ListRequest {
+            path,
+            ..Default::default()
+        };
+        self.files_with_small_messages().list(request).await
     }
 
     /// Reads a whole file of up to `limit` bytes.
     pub async fn read_file(&self, path: &str, limit: usize) -> Result<Vec<u8>> {
-        let request = ReadRequest { path: path.into() };
+        let request = ReadRequest {
+            path: path.into(),
+            ..Default::default()
+        };
         let mut chunks = self.files().read(request).await?.into_inner();
         let mut content = Vec::new();
         while let Some(chunk) = chunks.message().await? {

@@ -65,6 +65,12 @@ impl Sandbox {
             profile: spec.profile.clone(),
             mode: permissions.mode.to_string(),
             allow_hosts: spec.network.allow.iter().map(ToString::to_string).collect(),
+            only_hosts: spec
+                .only_hosts
+                .as_ref()
+                .map(|hosts| controller::HostRestriction {
+                    hosts: hosts.iter().map(ToString::to_string).collect(),
+                }),
             allow_private: spec
                 .network
                 .allow_private

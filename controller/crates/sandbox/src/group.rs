@@ -119,6 +119,17 @@ impl Sandboxes {
 impl Sandbox {
     /// Connects a member of this sandbox's group to `port`.
     pub(crate) async fn accept_from_group(self: &Arc<Self>, port: u16) -> Result<Pipe> {
+        let hint = "a server must listen on 0.0.0.0, and not only on localhost";
+        self.accept(port, Step::PeerPort(port.into()), hint).await
+    }
+
+    /// Connects this sandbox to its own `port`, for a program that has asked the proxy for localhost.
+    pub(crate) async fn accept_from_itself(self: &Arc<Self>, port: u16) -> Result<Pipe> {
+        let hint = "in a sandbox, localhost is the sandbox itself";
+        self.accept(port, Step::Port(port.into()), hint).await
+    }
+
+    async fn accept(self: &Arc<Self>, port: u16, target: Step, hint: &str) -> Result<Pipe> {
         let hostname = self.context.hostname();
         let Ok(slot) = self
             .gateway
@@ -134,12 +145,12 @@ impl Sandbox {
                 .hint("close some, and try again"));
         };
         let daemon = self.daemon_for_group().await?;
-        let dial = daemon.open_tunnel(Step::PeerPort(port.into()), Some(slot));
+        let dial = daemon.open_tunnel(target, Some(slot));
         // The peer's own words are not passed on to another sandbox.
         with_daemon_timeout(PEER_TIMEOUT, dial).await?.map_err(|_| {
             Reason::Unavailable
                 .because(format!("nothing listens on port {port} of {hostname}"))
-                .hint("a server must listen on 0.0.0.0, and not only on localhost")
+                .hint(hint)
         })
     }
 

@@ -25,7 +25,7 @@ pub struct Host {
     pub binary: Binary,
     pub layers: Arc<Layers>,
     pub images: Arc<Images>,
-    pub(crate) backends: Backends,
+    pub backends: Backends,
     pub(crate) tool_validator: Arc<dyn ToolValidator>,
     pub(crate) connection_approver: Arc<dyn ConnectionApprover>,
     /// Where a gateway finds the other members of its group.

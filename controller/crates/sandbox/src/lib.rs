@@ -44,7 +44,7 @@ mod usage;
 mod validate;
 
 pub use self::{
-    allowed_hosts::{HostChanges, parse_hosts},
+    allowed_hosts::{HostChanges, granted_default_hosts, parse_hosts},
     backend::Backends,
     binary::EmbeddedDaemon,
     daemon::Daemon,
@@ -56,6 +56,7 @@ pub use self::{
         CommandEvent, CommandEvents, ProgramOutput, RunningProgram, describe_exit, helper_program,
     },
     request::unresolved_spec,
+    rights::check_may_build,
     sandbox::Sandbox,
     sandboxes::Sandboxes,
     spec::{MachineSpec, Spec, ToolSettings},

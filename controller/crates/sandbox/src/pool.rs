@@ -142,6 +142,8 @@ impl Sandboxes {
             // The daemon is sent its deadline when it is handed out, and `init` with each command.
             ephemeral: _,
             init: _,
+            // This follows from the image.
+            image_config: _,
             // Only a mount or a snapshot brings an alias, and neither comes from a pool.
             workspace_alias: _,
         } = machine;

@@ -71,6 +71,8 @@ impl Overrides {
             name: _,
             labels: _,
             group: _,
+            only_hosts: _,
+            default_hosts: _,
             hostname: _,
             memory_scope: _,
             if_absent: _,

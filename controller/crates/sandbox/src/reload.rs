@@ -218,6 +218,7 @@ fn check_same_kind(sandbox: &Sandbox, old: &Spec, merged: &SandboxRequest) -> Re
 fn with_rights_of(old: &Spec, profile: Spec) -> Spec {
     let mut spec = old.clone();
     spec.permissions = profile.permissions;
+    spec.users = profile.users;
     spec.network = profile.network;
     spec.network.cluster = old.network.cluster;
     spec.tools = profile.tools;
@@ -227,8 +228,7 @@ fn with_rights_of(old: &Spec, profile: Spec) -> Spec {
 
 /// The keys of the profile whose values differ, in order.
 fn changed_settings(old: &Spec, new: &Spec) -> Vec<String> {
-    let tools =
-        |spec: &Spec| json!({"git": spec.tools.git, "web": spec.tools.web, "lsp": spec.tools.lsp});
+    let tools = |spec: &Spec| json!({"git": spec.tools.git, "web": spec.tools.web, "lsp": spec.tools.lsp, "users": spec.users});
     let mut changed = changed_keys(
         "permissions.",
         &json!(old.permissions),
@@ -264,10 +264,10 @@ fn changed_keys(prefix: &str, old: &Value, new: &Value) -> BTreeSet<String> {
         .collect()
 }
 
-/// Rules, hosts and routes are looked up at each use. A catalog holds on to all other settings.
+/// Rules, users, hosts and routes are looked up at each use. A catalog holds on to all other settings.
 fn shapes_tools(setting: &str) -> bool {
     !setting.starts_with("permissions.")
-        && !["network.allow", "network.ask", "network.routes"].contains(&setting)
+        && !["network.allow", "network.ask", "network.routes", "users"].contains(&setting)
 }
 
 /// Names the rights that do not follow the profile.

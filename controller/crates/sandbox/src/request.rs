@@ -6,16 +6,12 @@ use sandboxctl_config::{
     BackendName, DurationSetting, Mode, Options, Permissions, Profile, SandboxSettings,
     parse_choice,
 };
-use sandboxctl_host::{
-    net::Net,
-    principal::{Principal, Role},
-    progress::ProgressReporter,
-};
+use sandboxctl_host::{net::Net, principal::Principal, progress::ProgressReporter};
 use sandboxd_proto::{Detail, Failure, Reason, Result, controller::CreateRequest};
 
 use crate::{
     MachineSpec, SetupError, Spec, ToolSettings, ToolValidator,
-    allowed_hosts::parse_hosts,
+    allowed_hosts::{check_restriction, granted_default_hosts, parse_hosts},
     backend::{BackendSpec, Host, HostEnv, MachineRequest, attached},
     desktop,
     fixed_settings::FixedSettings,
@@ -90,11 +86,13 @@ pub(crate) fn caller_env(principal: &Principal, sent: HostEnv) -> HostEnv {
 impl SandboxRequest {
     pub(crate) fn new(
         principal: &Principal,
-        request: CreateRequest,
+        mut request: CreateRequest,
         mut profile: Profile,
         validator: &dyn ToolValidator,
     ) -> Result<Self> {
         rights::check(principal, &request, &profile)?;
+        let default_hosts = granted_default_hosts(principal, &profile, &request.default_hosts)?;
+        request.allow_hosts.extend(default_hosts);
         validator.validate_profile(&profile)?;
         let overrides = Overrides::from_request(&request);
         // No `..`, so that a new option cannot be ignored silently.
@@ -109,6 +107,7 @@ impl SandboxRequest {
             mode,
             allow_hosts,
             allow_private,
+            only_hosts,
             group,
             hostname,
             languages,
@@ -117,6 +116,8 @@ impl SandboxRequest {
             ephemeral,
             trial,
             host_env,
+            // `allow_hosts` now has those that are granted.
+            default_hosts: _,
             // `overrides` applies these.
             backend: _,
             image: _,
@@ -184,6 +185,13 @@ impl SandboxRequest {
         let mut network = profile.network.unwrap_or_default();
         network.allow.extend(parse_hosts(&allow_hosts)?);
         network.allow_private.extend(parse_hosts(&allow_private)?);
+        let only_hosts = match only_hosts {
+            Some(restriction) => {
+                check_restriction(network.cluster || attach.is_some())?;
+                Some(parse_hosts(&restriction.hosts)?)
+            }
+            None => None,
+        };
         let mut lsp = profile.lsp;
         for language in &languages {
             let language = parse_choice("language", language)?;
@@ -206,6 +214,8 @@ impl SandboxRequest {
                 options,
             },
             network,
+            only_hosts,
+            users: profile.users,
             group,
             provenance: Provenance {
                 overrides,
@@ -278,8 +288,11 @@ impl SandboxRequest {
         let mut env = snapshot.env.clone();
         env.append(&mut machine.env);
         machine.env = env;
-        // Only an operator may choose the user, and another principal may have chosen it for the original.
-        if machine.user.is_none() && self.machine.principal.role == Role::Operator {
+        // Another principal, with more rights, may have chosen the original's user.
+        let may_choose_user = snapshot.user.as_ref().is_some_and(|user| {
+            rights::check_user(&self.machine.principal, &self.spec.users, user).is_ok()
+        });
+        if machine.user.is_none() && may_choose_user {
             machine.user = snapshot.user.clone();
         }
         self.machine.snapshot = Some(snapshot.clone());
@@ -385,6 +398,7 @@ fn initial_machine(
         pids: settings.pids,
         disk: settings.disk.map(|size| size.0),
         bare: settings.bare,
+        image_config: None,
     }
 }
 

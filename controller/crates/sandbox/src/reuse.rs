@@ -135,6 +135,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         env,
         allow_hosts,
         allow_private,
+        only_hosts,
         group,
         hostname,
         languages,
@@ -145,6 +146,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         memory_scope: _,
         snapshot: _,
         // These apply only when a sandbox is created.
+        default_hosts: _,
         name: _,
         labels: _,
         lifetimes: _,
@@ -173,7 +175,12 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         || languages
             .iter()
             .all(|language| has_language(&spec, language));
+    let has_restriction = match only_hosts {
+        Some(only) => spec.only_hosts == Some(parse_hosts(&only.hosts)?),
+        None => true,
+    };
     let options = [
+        ("only_hosts", has_restriction),
         (
             "--backend",
             is_unset_or_equal(backend.as_deref(), Some(machine.backend.name())),

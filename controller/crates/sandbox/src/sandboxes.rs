@@ -14,7 +14,7 @@ use sandboxctl_host::{
 };
 use sandboxctl_images::Images;
 use sandboxctl_policy::Policy;
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Detail, Failure, Reason, Result};
 use serde_json::json;
 
 use crate::{
@@ -236,14 +236,14 @@ impl Sandboxes {
         spec: Spec,
     ) -> Result<()> {
         let policy = Arc::new(Policy::new(spec.permissions.clone())?);
-        let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow, "allow_private": spec.network.allow_private});
+        let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow, "allow_private": spec.network.allow_private, "only_hosts": spec.only_hosts});
         let entry = sandbox
             .recorder
             .command(principal, "update", summary, &arguments)?;
         self.store.set_spec(&sandbox.id, &spec::encode(&spec)?)?;
         self.store.conclude(entry, Ok("changed"));
         let mut settings = lock(&sandbox.settings);
-        sandbox.gateway.set_settings(spec.network.clone());
+        sandbox.gateway.set_settings(spec.restricted_network());
         *settings = CurrentSettings { spec, policy };
         Ok(())
     }
@@ -275,4 +275,5 @@ fn no_such_sandbox(query: &str) -> Failure {
     Reason::NotFound
         .because(format!("there is no sandbox {query:?}"))
         .hint("`sandboxctl ls` lists them")
+        .detail(Detail::NoSandbox)
 }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use sandboxctl_config::{
-    GitSettings, LspSettings, NetworkSettings, Options, Permissions, WebSettings,
+    GitSettings, HostPattern, LspSettings, NetworkSettings, Options, Permissions, UserPatterns,
+    WebSettings,
 };
 use sandboxctl_policy::SandboxPaths;
 use sandboxd_proto::{Failure, Reason, Result, daemon::LanguageServer};
@@ -34,6 +35,12 @@ pub struct Spec {
     #[serde(flatten)]
     pub tools: ToolSettings,
     pub network: NetworkSettings,
+    /// If set, the sandbox reaches only those of the network's hosts that also match one of these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only_hosts: Option<Vec<HostPattern>>,
+    /// The users that an orchestrator may name.
+    #[serde(default, skip_serializing_if = "UserPatterns::is_empty")]
+    pub users: UserPatterns,
     /// The group that the sandbox is in. It is fixed at creation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
@@ -69,6 +76,24 @@ pub struct MachineSpec {
     /// The sandbox's files become a layer of an image, so nothing but its command may change them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub bare: bool,
+    /// How a container engine would run the image, as JSON. Only clients use it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_config: Option<String>,
+}
+
+impl MachineSpec {
+    /// Keeps the keys of an image's OCI configuration that say how to run it as a service.
+    pub fn set_image_config(&mut self, config: &impl Serialize) {
+        const KEYS: [&str; 4] = ["Entrypoint", "Cmd", "WorkingDir", "Healthcheck"];
+        const MAX_BYTES: usize = 64 * 1024;
+
+        let Ok(serde_json::Value::Object(mut fields)) = serde_json::to_value(config) else {
+            return;
+        };
+        fields.retain(|key, _| KEYS.contains(&key.as_str()));
+        let json = serde_json::Value::Object(fields).to_string();
+        self.image_config = (json.len() <= MAX_BYTES).then_some(json);
+    }
 }
 
 /// Which tools a sandbox offers, and how they are configured.

@@ -1,5 +1,7 @@
 """The `Client` class, which creates sandboxes and handles everything that is not specific to one sandbox."""
 
+import contextlib
+import json
 import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -7,6 +9,7 @@ from contextlib import aclosing
 
 from .. import _io_async as io
 from .. import errors
+from .._arguments import host_restriction, require_lists, require_strings
 from .._proto.sandboxctl.v1 import (
     approval_pb2,
     artifact_pb2,
@@ -18,7 +21,8 @@ from .._proto.sandboxctl.v1 import (
 )
 from .._target import StrPath, Target
 from ..results import Approval, Artifact, Event, Info, Progress, Snapshot, ToolResult, result_of
-from .connection import Connection, Retry, lifetimes
+from .connection import API_LEVEL, Connection, Retry, lifetimes
+from .images import Images
 from .sandbox import DEFAULT_LEASE_SECONDS, Sandbox
 
 
@@ -37,11 +41,15 @@ async def connect(
     """
     target = await io.run_blocking(Target, url, token, token_file, ca_file, team)
     connection = Connection(target)
-    await connection.call(connection.controller.Status, controller_pb2.StatusRequest())
+    status = await connection.call(connection.controller.Status, controller_pb2.StatusRequest())
+    if status.api_level < API_LEVEL:
+        await connection.channel.close()
+        hint = "upgrade it, and restart it with `sandboxctl stop`. Its sandboxes keep running"
+        raise errors.SetupError("the controller is older than this client", hint)
     return Client(connection)
 
 
-class Client:
+class Client(Images):
     """A client for one controller. Any number of sandboxes, threads or tasks can share it. Durations are in seconds."""
 
     def __init__(self, connection: Connection):
@@ -63,7 +71,8 @@ class Client:
         *,
         profile: str | None = None,
         image: str | None = None,
-        snapshot: str | None = None,
+        snapshot: Snapshot | str | None = None,
+        copy: StrPath | None = None,
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
@@ -72,16 +81,21 @@ class Client:
         cpus: float | None = None,
         pids: int | None = None,
         disk: int | None = None,
+        read_only_root: bool = False,
         ttl: float | None = None,
         idle: float | None = None,
         lease: float | None = DEFAULT_LEASE_SECONDS,
         memory_scope: str | None = None,
         if_absent: bool = False,
         idempotency_key: str | None = None,
+        backend: str | None = None,
+        pull: bool = False,
         mode: str | None = None,
         user: str | None = None,
         allow_hosts: Sequence[str] = (),
         allow_private: Sequence[str] = (),
+        default_hosts: Sequence[str] = (),
+        only_hosts: Sequence[str] | None = None,
         group: str | None = None,
         hostname: str | None = None,
         repo: str | None = None,
@@ -94,29 +108,30 @@ class Client:
         The client renews the sandbox's lease in the background. If this process exits, the sandbox stops after `lease`
         seconds, and is deleted a day later. Pass `lease=None` to disable this.
 
-        `memory` and `disk` are in bytes. `mode`, `user`, `allow_hosts`, `allow_private`, `repo` and `mount` require the
-        operator role. So does `group`, unless the profile has `groups = true`.
-        `share` lists the credential and settings files in the mounted directory that the sandbox may read and change.
+        `memory` and `disk` are in bytes. `copy` is a project for the workspace, as in `Sandbox.copy`. `share` lists the
+        credential and settings files in that or the mounted directory that the sandbox gets nonetheless.
+
+        `backend`, `pull`, `mode`, `allow_hosts`, `allow_private`, `repo` and `mount` require the operator role. So do
+        `image`, `user` and `group`, unless the profile's `images`, `users` and `groups` allow them.
+
+        `default_hosts` are allowed only for an operator, and only if the profile allows no host itself. `only_hosts`
+        narrows the allowed hosts, as in `Sandbox.restrict_hosts`.
         """
+        if copy and (mount or repo):
+            raise errors.InvalidInput("`copy` cannot be combined with `mount` or `repo`", "pass one of them")
         if mount and not self._connection.target.is_local:
             raise errors.InvalidInput("a remote controller cannot mount a local directory", "use `upload` instead")
-        if isinstance(allow_hosts, str):
-            raise TypeError("allow_hosts must be a list of hosts, not a string")
-        if isinstance(allow_private, str):
-            raise TypeError("allow_private must be a list of hosts, not a string")
-        if isinstance(share, str):
-            raise TypeError("share must be a list of paths, not a string")
+        require_lists(allow_hosts=allow_hosts, allow_private=allow_private, default_hosts=default_hosts, share=share)
         if isinstance(memory, str):
             raise TypeError("memory must be a number of bytes, such as 4 << 30")
         if isinstance(disk, str):
             raise TypeError("disk must be a number of bytes, such as 10 << 30")
-        _require_strings("labels", labels)
-        _require_strings("env", env)
+        require_strings(labels=labels, env=env)
 
         request = sandbox_pb2.CreateRequest(
             profile=profile,
             image=image,
-            snapshot=snapshot,
+            snapshot=snapshot.id if isinstance(snapshot, Snapshot) else snapshot,
             name=name,
             labels=labels,
             env=env,
@@ -129,29 +144,55 @@ class Client:
             memory_scope=memory_scope,
             if_absent=if_absent,
             idempotency_key=idempotency_key or str(uuid.uuid4()),
+            read_only_root=read_only_root,
+            backend=backend,
+            pull=pull,
             mode=mode,
             user=user,
             allow_hosts=allow_hosts,
             allow_private=allow_private,
+            default_hosts=default_hosts,
+            only_hosts=host_restriction(only_hosts),
             group=group,
             hostname=hostname,
             repo=repo,
             mount=os.path.abspath(mount) if mount else None,
-            share=share,
+            share=() if copy else share,
             host_env=self._connection.target.host_env(),
         )
-        result = None
-        responses = self._connection.stream(self._connection.sandboxes.Create, request, retry=Retry.ALWAYS)
-        async with aclosing(responses):
-            async for response in responses:
-                if response.HasField("ready"):
-                    result = response
-                elif on_progress:
-                    on_progress(response.progress)
-        if result is None:
-            raise errors.Disconnected("the controller stopped before the sandbox was ready", retryable=True)
+        result = await self._create(request, on_progress)
         self._connection.leases.hold(result.ready)
-        return Sandbox(self._connection, result.ready, is_own=not result.found_by_name)
+        sandbox = Sandbox(self._connection, result.ready, is_own=not result.found_by_name)
+        if result.HasField("image_config_json"):
+            sandbox.image_config = json.loads(result.image_config_json)
+        if copy and not result.found_by_name:
+            try:
+                await sandbox.copy(copy, result.ready.workspace, share=share)
+            except BaseException:
+                with contextlib.suppress(errors.SandboxError):
+                    await sandbox.remove()
+                raise
+        return sandbox
+
+    async def _create(
+        self, request: sandbox_pb2.CreateRequest, on_progress: Callable[[Progress], None] | None
+    ) -> sandbox_pb2.CreateResponse:
+        result: sandbox_pb2.CreateResponse | None = None
+        cause = None
+        responses = self._connection.stream(self._connection.sandboxes.Create, request, retry=Retry.ALWAYS)
+        try:
+            async with aclosing(responses):
+                async for response in responses:
+                    if response.HasField("ready"):
+                        result = response
+                    elif on_progress:
+                        on_progress(response.progress)
+        except errors.Disconnected as error:
+            cause = error
+        if result is None:
+            hint = f"repeat the call with idempotency_key={request.idempotency_key!r} to get it in either case"
+            raise errors.interrupted("the sandbox may or may not have been created", hint) from cause
+        return result
 
     async def get(self, sandbox: str) -> Sandbox:
         """Returns an existing sandbox by name or ID.
@@ -162,11 +203,11 @@ class Client:
         response = await self._connection.call_with_retry(self._connection.sandboxes.Inspect, request)
         return Sandbox(self._connection, response.sandbox, is_own=False)
 
-    async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[Info]:
-        """Lists the sandboxes that have all the given labels, oldest first."""
+    async def sandboxes(self, labels: Mapping[str, str] | None = None, *, group: str | None = None) -> list[Info]:
+        """Lists the sandboxes that have all the given labels, oldest first. With `group`, lists only its members."""
         request = sandbox_pb2.ListSandboxesRequest(labels=_selectors(labels))
         response = await self._connection.call_with_retry(self._connection.sandboxes.ListSandboxes, request)
-        return list(response.sandboxes)
+        return [info for info in response.sandboxes if group in (None, info.group)]
 
     async def snapshots(self, labels: Mapping[str, str] | None = None) -> list[Snapshot]:
         """Lists the snapshots that have all the given labels, oldest first."""
@@ -174,9 +215,11 @@ class Client:
         response = await self._connection.call_with_retry(self._connection.snapshots.ListSnapshots, request)
         return list(response.snapshots)
 
-    async def remove_snapshot(self, snapshot: str) -> None:
-        """Deletes a snapshot by name or ID."""
-        request = snapshot_pb2.RemoveSnapshotRequest(snapshot=snapshot)
+    async def remove_snapshot(self, snapshot: Snapshot | str) -> None:
+        """Deletes a snapshot, which may be given by its name or ID."""
+        name = snapshot if isinstance(snapshot, str) else snapshot.id
+        self._connection.leases.release(name)
+        request = snapshot_pb2.RemoveSnapshotRequest(snapshot=name)
         await self._connection.call_with_retry(self._connection.snapshots.RemoveSnapshot, request)
 
     async def artifacts(self, sandbox: str | None = None) -> list[Artifact]:
@@ -263,9 +306,3 @@ class Client:
 
 def _selectors(labels: Mapping[str, str] | None) -> list[str]:
     return [f"{name}={value}" for name, value in (labels or {}).items()]
-
-
-def _require_strings(parameter: str, mapping: Mapping[str, str] | None) -> None:
-    for key, value in (mapping or {}).items():
-        if not isinstance(key, str) or not isinstance(value, str):
-            raise TypeError(f"the keys and values of {parameter} must be strings")

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -15,11 +15,14 @@ from .._proto.sandboxctl.v1 import (
     agent_pb2_grpc,
     approval_pb2_grpc,
     artifact_pb2_grpc,
+    build_pb2_grpc,
     controller_pb2,
     controller_pb2_grpc,
     exec_pb2_grpc,
     file_pb2_grpc,
     history_pb2_grpc,
+    image_pb2_grpc,
+    repository_pb2_grpc,
     sandbox_pb2,
     sandbox_pb2_grpc,
     snapshot_pb2_grpc,
@@ -29,6 +32,8 @@ from .._proto.sandboxctl.v1 import (
 )
 from .._target import Target
 
+API_LEVEL = 1
+"""The lowest `api_level` of a controller that understands every field that this client sends."""
 CHUNK_BYTES = 1 << 20
 """The most file content or command input to send in one message."""
 RECONNECT_TIMEOUT_SECONDS = 45
@@ -64,10 +69,13 @@ class Connection:
         self.agents = agent_pb2_grpc.AgentServiceStub(self.channel)
         self.approvals = approval_pb2_grpc.ApprovalServiceStub(self.channel)
         self.artifacts = artifact_pb2_grpc.ArtifactServiceStub(self.channel)
+        self.builds = build_pb2_grpc.BuildServiceStub(self.channel)
         self.commands = exec_pb2_grpc.ExecServiceStub(self.channel)
         self.controller = controller_pb2_grpc.ControllerServiceStub(self.channel)
         self.files = file_pb2_grpc.FileServiceStub(self.channel)
         self.history = history_pb2_grpc.HistoryServiceStub(self.channel)
+        self.images = image_pb2_grpc.ImageServiceStub(self.channel)
+        self.repositories = repository_pb2_grpc.RepositoryServiceStub(self.channel)
         self.sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self.channel)
         self.snapshots = snapshot_pb2_grpc.SnapshotServiceStub(self.channel)
         self.tokens = token_pb2_grpc.TokenServiceStub(self.channel)
@@ -98,13 +106,37 @@ class Connection:
                     raise
             await io.sleep(RETRY_DELAY_SECONDS)
 
-    async def call_once(self, method: Any, request: Any) -> Any:
-        """Makes a call that must not run twice, after waiting for the controller to be reachable."""
+    async def call_once(self, method: Any, request: Any, if_lost: errors.Interrupted | None = None) -> Any:
+        """Makes a call that must not run twice, after waiting for the controller to be reachable.
+
+        `if_lost` is raised if the controller is lost during the call.
+        """
         await self.wait_until_ready()
         # Renew overdue leases first, because a request stream cannot be resent after it is rejected.
         if overdue := self.leases.overdue():
             await self._renew_leases(overdue)
-        return await self.call(method, request)
+        try:
+            return await self.call(method, request)
+        except errors.Disconnected as error:
+            hint = "check with `sandboxctl log` before you retry"
+            raise if_lost or errors.interrupted("the change may or may not have been made", hint) from error
+
+    async def send_stream(self, method: Any, requests: Iterator[Any], if_lost: errors.Interrupted | None = None) -> Any:
+        """Like `call_once`, for requests that end in a commit. If producing them fails, raises that error."""
+        local_errors: list[Exception] = []
+
+        def until_error() -> Iterator[Any]:
+            try:
+                yield from requests
+            except Exception as error:  # noqa: BLE001 (gRPC would log the error, and report a lost connection.)
+                local_errors.append(error)
+
+        try:
+            return await self.call_once(method, io.request_stream(until_error()), if_lost)
+        except errors.SandboxError:
+            if local_errors:
+                raise local_errors[0] from None
+            raise
 
     async def stream(self, method: Any, request: Any, *, retry: Retry = Retry.NEVER) -> AsyncGenerator[Any, None]:
         """Makes a call with a stream of responses. Closing the generator cancels the call.
@@ -153,7 +185,7 @@ class Connection:
         response = await self._renew_leases([sandbox_id])
         if response.missing:
             hint = "a sandbox is removed when its TTL expires, or a day after its lease ends"
-            raise errors.NotFound(f"there is no sandbox {sandbox_id}", hint)
+            raise errors.SandboxNotFound(f"there is no sandbox {sandbox_id}", hint)
         if response.refused:
             raise errors.LeaseEnded(response.refused[sandbox_id], "remove another sandbox, or raise `max_sandboxes`")
 

@@ -1,21 +1,30 @@
 """A command that runs in the background."""
 
+import time
 from typing import Any
 
+from .. import errors
+from .._output import OutputBuffer, result_with_output
 from .._proto.sandboxctl.v1 import exec_pb2
 from .._proto.sandboxd.v1 import process_pb2
-from ..results import Exit, exit_of
+from ..results import ExecResult, Exit, exit_of
 from .connection import CHUNK_BYTES, Connection, to_milliseconds
+
+POLL_SECONDS = 60
 
 
 class Process:
-    """A background command, as returned by `Sandbox.start`."""
+    """A background command, as returned by `Sandbox.start` and `Sandbox.processes`."""
 
-    def __init__(self, connection: Connection, sandbox: str, process_id: str):
+    def __init__(self, connection: Connection, sandbox: str, process_id: str, command: str = ""):
         self._connection = connection
         self._sandbox = sandbox
         self._cursor = 0
         self.id = process_id
+        self.command = command
+        """The beginning of the script or the arguments."""
+        self.running = True
+        """Whether the command or any of its descendants was running at the last `read`."""
         self.exit: Exit | None = None
         """The exit status as of the last `read`, or None if the command was still running."""
         self.dropped_bytes = 0
@@ -29,8 +38,26 @@ class Process:
         output: process_pb2.ReadOutputResponse = response.output
         self._cursor = output.next_cursor
         self.dropped_bytes += output.dropped
-        self.exit = exit_of(output.process.exit) if output.process.HasField("exit") else None
+        self._update(output.process)
         return output.head + output.tail
+
+    async def wait(self, timeout: float | None = None) -> ExecResult:
+        """Waits for the command to exit, and returns its status with the output since the last read.
+
+        After `timeout`, this raises `TimedOut` with the output so far, and the command keeps running.
+        """
+        output = OutputBuffer()
+        dropped_before = self.dropped_bytes
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            output.append(await self.read(wait=min(max(deadline - time.monotonic(), 0), POLL_SECONDS)))
+            if self.exit is not None:
+                output.dropped_bytes += self.dropped_bytes - dropped_before
+                return result_with_output(self.exit, output, OutputBuffer())
+            if time.monotonic() >= deadline:
+                error = errors.TimedOut(f"the command is still running after {timeout} s", retryable=True)
+                error.stdout_bytes = output.getvalue()
+                raise error
 
     async def write(self, data: str | bytes, *, close: bool = False) -> None:
         """Writes to the command's standard input. With `close`, closes the input afterwards."""
@@ -50,6 +77,11 @@ class Process:
     async def kill(self) -> None:
         """Kills the command and all its descendants."""
         await self._control(kill=process_pb2.KillRequest(process_id=self.id))
+
+    def _update(self, state: process_pb2.Process) -> None:
+        self.command = state.command
+        self.running = state.running
+        self.exit = exit_of(state.exit) if state.HasField("exit") else None
 
     async def _control(self, **action: Any) -> None:
         request = exec_pb2.ControlRequest(sandbox=self._sandbox, **action)

@@ -2,47 +2,32 @@
 
 import contextlib
 import json
-import os
 import uuid
 import warnings
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
 
 from .. import _io_async as io
 from .. import errors
-from .._output import OutputBuffer
-from .._proto.sandboxctl.v1 import agent_pb2, approval_pb2, exec_pb2, sandbox_pb2, snapshot_pb2, token_pb2, tool_pb2
-from .._proto.sandboxd.v1 import process_pb2
-from ..results import (
-    AgentEnd,
-    AgentEvent,
-    Approval,
-    ExecResult,
-    Exit,
-    Info,
-    Output,
-    Reloaded,
-    Snapshot,
-    ToolResult,
-    exit_of,
-    result_of,
-)
+from .._arguments import host_restriction, require_lists, require_strings
+from .._forward import Forward
+from .._proto.sandboxctl.v1 import agent_pb2, approval_pb2, sandbox_pb2, snapshot_pb2, token_pb2, tool_pb2
+from ..results import AgentEnd, AgentEvent, Approval, Info, Reloaded, Snapshot, ToolResult, Usage, result_of
+from .commands import Commands
 from .connection import Connection, Retry, lifetimes, to_milliseconds
 from .files import Files
-from .process import Process
+from .transfers import Transfers
 
 DEFAULT_LEASE_SECONDS = 60
 SCHEMA_KEY_BY_FORMAT = {"mcp": "inputSchema", "openai": "parameters", "anthropic": "input_schema"}
 
-Command = str | Sequence[str]
-"""A script for the sandbox's shell, or a program and its arguments."""
 Verdict = bool | str | None
 """True approves a call. False, or a string with the reason, denies it. None leaves the decision to an operator."""
 ApprovalCallback = Callable[[Approval], Verdict | Awaitable[Verdict]]
 
 
-class Sandbox(Files):
+class Sandbox(Commands, Files, Transfers):
     """A handle to a sandbox. Durations are in seconds.
 
     If this client created the sandbox, leaving a `with` block removes it.
@@ -53,6 +38,11 @@ class Sandbox(Files):
         self._is_own = is_own
         self.id = info.id
         self.name = info.name
+        self.workdir = info.working_directory
+        self.created_as = info
+        """The settings and state when this handle was made. `info` returns the current ones."""
+        self.image_config: dict[str, Any] | None = None
+        """After `Client.create`, the image's `Entrypoint`, `Cmd`, `WorkingDir` and `Healthcheck`, where known."""
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.name}>"
@@ -63,115 +53,6 @@ class Sandbox(Files):
     async def __aexit__(self, *_: object) -> None:
         if self._is_own:
             await self.remove()
-
-    async def exec(
-        self,
-        command: Command,
-        *,
-        timeout: float | None = None,
-        cwd: str = "",
-        env: Mapping[str, str] | None = None,
-        user: str = "",
-        input: str | bytes | None = None,
-    ) -> ExecResult:
-        """Runs a command, and returns its exit status and output.
-
-        The command never needs approval. A timeout kills the command and all its descendants.
-        """
-        buffers = {"stdout": OutputBuffer(), "stderr": OutputBuffer()}
-        events = self.stream(command, timeout=timeout, cwd=cwd, env=env, user=user, input=input)
-        async with aclosing(events):
-            async for event in events:
-                if isinstance(event, Output):
-                    buffers[event.stream].append(event.data)
-                else:
-                    status = event
-        return ExecResult(
-            exit_code=status.exit_code,
-            signal=status.signal,
-            timed_out=status.timed_out,
-            oom_killed=status.oom_killed,
-            cpu_time_ms=status.cpu_time_ms,
-            peak_memory_bytes=status.peak_memory_bytes,
-            stdout_bytes=buffers["stdout"].getvalue(),
-            stderr_bytes=buffers["stderr"].getvalue(),
-            dropped_bytes=buffers["stdout"].dropped_bytes + buffers["stderr"].dropped_bytes,
-        )
-
-    async def stream(
-        self,
-        command: Command,
-        *,
-        timeout: float | None = None,
-        cwd: str = "",
-        env: Mapping[str, str] | None = None,
-        user: str = "",
-        input: str | bytes | None = None,
-    ) -> AsyncGenerator[Output | Exit, None]:
-        """Like `exec`, but yields output as it arrives, then one `Exit`. Closing the generator kills the command."""
-        request = self._exec_request(command, timeout, cwd=cwd, env=env, user=user, stdin=input is not None)
-        process = None
-        status = None
-        await self._connection.wait_until_ready()
-
-        async def write_input() -> None:
-            # The command may exit without reading all its input.
-            with contextlib.suppress(errors.SandboxError):
-                if process and input is not None:
-                    await process.write(input, close=True)
-
-        try:
-            responses = self._connection.stream(self._connection.commands.Exec, request)
-            async with aclosing(responses):
-                async for response in responses:
-                    kind = response.event.WhichOneof("event")
-                    if kind == "started" and process is None:
-                        process = Process(self._connection, self.id, response.event.started)
-                        if input is not None:
-                            # The variable keeps the background task alive.
-                            _input_task = io.spawn(write_input)
-                    elif kind == "exit":
-                        status = exit_of(response.event.exit)
-                        if response.history_warning:
-                            warnings.warn(response.history_warning, stacklevel=2)
-                    elif kind in ("stdout", "stderr"):
-                        yield Output(kind, getattr(response.event, kind))
-        except errors.Unavailable as error:
-            # The command is known not to have run only if the controller itself refused it before it started. After a
-            # lost connection, the request may or may not have arrived.
-            if process is None and not isinstance(error, errors.Disconnected):
-                raise
-        if status is None:
-            raise errors.OutcomeUnknown(
-                "the connection was lost during the command", "check its effects before you retry"
-            )
-        yield status
-
-    async def start(
-        self,
-        command: Command,
-        *,
-        timeout: float | None = None,
-        cwd: str = "",
-        env: Mapping[str, str] | None = None,
-        user: str = "",
-        tty: bool = False,
-    ) -> Process:
-        """Starts a background command, which keeps running after this client or the controller exits.
-
-        The command's standard error is merged into its standard output.
-        """
-        terminal = process_pb2.TerminalSize(rows=24, columns=80) if tty else None
-        request = self._exec_request(command, timeout, cwd=cwd, env=env, user=user, terminal=terminal, stdin=True)
-        request.command.background = True
-        request.command.merge_output = True
-        responses = self._connection.stream(self._connection.commands.Exec, request)
-        async with aclosing(responses):
-            async for response in responses:
-                return Process(self._connection, self.id, response.event.started)
-        raise errors.OutcomeUnknown(
-            "the sandbox did not confirm that the command started", "check its effects before you retry"
-        )
 
     async def tools(
         self,
@@ -292,6 +173,52 @@ class Sandbox(Files):
         info: Info = response.sandbox
         return info
 
+    async def usage(self) -> Usage:
+        """Measures the CPU time, peak memory and disk space that the sandbox has used."""
+        info = await self.info(usage=True)
+        return Usage(
+            cpu_time_ms=info.cpu_time_ms if info.HasField("cpu_time_ms") else None,
+            peak_memory_bytes=info.peak_memory_bytes if info.HasField("peak_memory_bytes") else None,
+            disk_used_bytes=info.disk_used_bytes if info.HasField("disk_used_bytes") else None,
+        )
+
+    async def update(
+        self,
+        *,
+        ttl: float | None = None,
+        idle: float | None = None,
+        mode: str | None = None,
+        allow_hosts: Sequence[str] = (),
+        allow_private: Sequence[str] = (),
+        remove_hosts: Sequence[str] = (),
+    ) -> None:
+        """Changes settings at once. `ttl` counts from now, and 0 removes a limit. The rest require the operator role."""
+        require_lists(allow_hosts=allow_hosts, allow_private=allow_private, remove_hosts=remove_hosts)
+        request = sandbox_pb2.UpdateRequest(
+            sandbox=self.id,
+            lifetimes=lifetimes(ttl=ttl, idle=idle, lease=None),
+            mode=mode,
+            allow_hosts=allow_hosts,
+            allow_private=allow_private,
+            remove_hosts=remove_hosts,
+        )
+        if_lost = errors.interrupted("the sandbox may or may not have been updated", "`info` shows its settings")
+        await self._connection.call_once(self._connection.sandboxes.Update, request, if_lost)
+
+    async def restrict_hosts(self, hosts: Sequence[str] | None) -> None:
+        """Limits the sandbox to those of its allowed hosts that `hosts` also match. None lifts the restriction."""
+        request = sandbox_pb2.UpdateRequest(sandbox=self.id, only_hosts=host_restriction(hosts))
+        if hosts is None:
+            request.lift_restriction = True
+        await self._connection.call_with_retry(self._connection.sandboxes.Update, request)
+
+    def forward(self, port: int, *, local_port: int = 0, any_user: bool = False) -> Forward:
+        """Forwards a port on 127.0.0.1, by default a free one, to `port` in the sandbox, until the result is closed.
+
+        Without `any_user`, only this user and root can connect.
+        """
+        return Forward(self._connection.target, self.id, port, local_port, any_user)
+
     async def pause(self) -> None:
         """Suspends the sandbox's processes. The sandbox rejects calls until `resume`."""
         request = sandbox_pb2.PauseRequest(sandbox=self.id)
@@ -315,10 +242,12 @@ class Sandbox(Files):
         The client renews a `lease` in the background. If this process exits, the snapshot is deleted after `lease`
         seconds.
         """
+        require_strings(labels=labels)
         request = snapshot_pb2.CreateSnapshotRequest(
             sandbox=self.id, name=name, labels=labels, ttl_ms=to_milliseconds(ttl), lease_ms=to_milliseconds(lease)
         )
-        response = await self._connection.call_once(self._connection.snapshots.CreateSnapshot, request)
+        if_lost = errors.interrupted("the snapshot may or may not have been taken", "`snapshots` lists it if it was")
+        response = await self._connection.call_once(self._connection.snapshots.CreateSnapshot, request, if_lost)
         snapshot: Snapshot = response.snapshot
         self._connection.leases.hold(snapshot)
         return snapshot
@@ -327,19 +256,42 @@ class Sandbox(Files):
         """Replaces the sandbox's files with those of a snapshot. Its processes and running calls end."""
         name = snapshot if isinstance(snapshot, str) else snapshot.id
         request = snapshot_pb2.RollbackRequest(sandbox=self.id, snapshot=name)
-        await self._connection.call_once(self._connection.snapshots.Rollback, request)
+        if_lost = errors.interrupted("the sandbox has either its own files or the snapshot's", "roll it back again")
+        await self._connection.call_once(self._connection.snapshots.Rollback, request, if_lost)
 
-    async def fork(self, *, lease: float | None = DEFAULT_LEASE_SECONDS) -> "Sandbox":
-        """Creates a sandbox with a copy of this sandbox's files and settings. Processes are not copied."""
-        forks = await self.forks(1, lease=lease)
+    async def fork(
+        self,
+        *,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        ttl: float | None = None,
+        lease: float | None = DEFAULT_LEASE_SECONDS,
+    ) -> "Sandbox":
+        """Creates a sandbox with a copy of this sandbox's files, settings and labels. Processes are not copied."""
+        forks = await self.forks(1, name=name, labels=labels, ttl=ttl, lease=lease)
         return forks[0]
 
-    async def forks(self, count: int, *, lease: float | None = DEFAULT_LEASE_SECONDS) -> list["Sandbox"]:
-        """Creates `count` forks from the same point in time. This is faster than calling `fork` repeatedly."""
+    async def forks(
+        self,
+        count: int,
+        *,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        ttl: float | None = None,
+        lease: float | None = DEFAULT_LEASE_SECONDS,
+    ) -> list["Sandbox"]:
+        """Creates `count` forks from the same point in time. This is faster than calling `fork` repeatedly.
+
+        If there are several, their names get the suffixes `-1`, `-2` and so on.
+        """
         if count == 0:
             return []
-        request = snapshot_pb2.ForkRequest(sandbox=self.id, count=count, lifetimes=lifetimes(lease=lease))
-        response = await self._connection.call_once(self._connection.snapshots.Fork, request)
+        require_strings(labels=labels)
+        request = snapshot_pb2.ForkRequest(
+            sandbox=self.id, count=count, name=name, labels=labels, lifetimes=lifetimes(ttl=ttl, lease=lease)
+        )
+        if_lost = errors.interrupted("the forks may or may not have been created", "`sandboxes` lists those that were")
+        response = await self._connection.call_once(self._connection.snapshots.Fork, request, if_lost)
         for fork in response.sandboxes:
             self._connection.leases.hold(fork)
         return [Sandbox(self._connection, fork, is_own=True) for fork in response.sandboxes]
@@ -378,21 +330,13 @@ class Sandbox(Files):
     async def remove(self) -> None:
         """Deletes the sandbox. Does nothing if the sandbox no longer exists."""
         self._connection.leases.release(self.id)
-        with contextlib.suppress(errors.NotFound):
-            request = sandbox_pb2.RemoveRequest(sandbox=self.id)
+        request = sandbox_pb2.RemoveRequest(sandbox=self.id)
+        try:
             await self._connection.call_with_retry(self._connection.sandboxes.Remove, request)
-
-    def _exec_request(self, command: Command, timeout: float | None, **options: Any) -> exec_pb2.ExecRequest:
-        if not command:
-            raise errors.InvalidInput("the command is empty", "pass a script, or a program and its arguments")
-        if timeout == 0:
-            raise errors.InvalidInput("the timeout is zero", "pass None for no timeout")
-        if isinstance(command, str):
-            options["script"] = command
-        else:
-            options["argv"] = [os.fsencode(argument) for argument in command]
-        start = process_pb2.StartRequest(timeout_ms=to_milliseconds(timeout), **options)
-        return exec_pb2.ExecRequest(sandbox=self.id, command=start)
+        except errors.NotFound:
+            pass
+        except errors.Disconnected as error:
+            raise errors.interrupted("the sandbox may or may not have been removed", "remove it again") from error
 
     async def _poll_result(self, call_id: str | None) -> ToolResult:
         """Returns a call's result without waiting. The status is `pending` if the call has not finished."""

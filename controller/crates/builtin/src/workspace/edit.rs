@@ -80,6 +80,7 @@ impl Tool for Edit {
             path,
             resolved: true,
             expected_sha256: input.expected_sha256,
+            ..Default::default()
         };
         let request = EditRequest {
             target: Some(target),

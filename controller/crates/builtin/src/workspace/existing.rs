@@ -28,6 +28,7 @@ impl ExistingFile {
             skip_lines: 0,
             max_lines: u64::MAX,
             max_bytes: MAX_LOADED as u64,
+            ..Default::default()
         };
         let mut text = String::new();
         let keep = |piece: &str| {

@@ -42,6 +42,7 @@ impl Tool for Ls {
     async fn prepare(&self, _: Input, intent: &mut Intent, _: &Context) -> Result<ListRequest> {
         Ok(ListRequest {
             path: checked_path(intent),
+            ..Default::default()
         })
     }
 

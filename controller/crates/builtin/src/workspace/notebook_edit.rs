@@ -112,6 +112,7 @@ impl Tool for NotebookEdit {
                 path: checked_path(intent),
                 resolved: true,
                 expected_sha256: None,
+                ..Default::default()
             }),
             change: change.into(),
             cell: input

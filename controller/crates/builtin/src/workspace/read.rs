@@ -99,6 +99,7 @@ impl Tool for Read {
             skip_lines: first - 1,
             max_lines: limit,
             max_bytes,
+            ..Default::default()
         };
 
         let style = if from_code {
@@ -231,7 +232,10 @@ async fn read_image(
             ))
             .hint("scale it down with a command")
     };
-    let request = ReadRequest { path: path.clone() };
+    let request = ReadRequest {
+        path: path.clone(),
+        ..Default::default()
+    };
     let mut chunks = daemon.files().read(request).await?.into_inner();
     let mut data = Vec::new();
     while let Some(chunk) = next(&mut chunks).await? {

@@ -103,6 +103,7 @@ impl Tool for Write {
             path: checked_path(intent),
             resolved: true,
             expected_sha256: input.expected_sha256,
+            ..Default::default()
         };
         intent.summary = format!(
             "{} ({})",

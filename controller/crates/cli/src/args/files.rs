@@ -1,4 +1,4 @@
-//! Arguments of the commands that get a repository or an artifact out of a sandbox.
+//! Arguments of the commands that pack a directory, or get a repository or an artifact out of a sandbox.
 
 use std::path::PathBuf;
 
@@ -13,6 +13,22 @@ pub(crate) struct Repository {
     /// Directory of the repository inside the sandbox, if there is more than one
     #[arg(long, value_name = "DIR")]
     pub path: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Pack {
+    /// Directory to pack
+    #[arg(value_name = "DIR")]
+    pub directory: PathBuf,
+    /// Pack the build context for this Dockerfile, which follows .dockerignore instead of git's ignore rules
+    #[arg(long, value_name = "PATH")]
+    pub dockerfile: Option<PathBuf>,
+    /// Follow no ignore rules. Credential files are still withheld
+    #[arg(long, conflicts_with = "dockerfile")]
+    pub no_ignore: bool,
+    /// Include a credential file, given relative to the directory. Can be repeated
+    #[arg(long, value_name = "PATH")]
+    pub share: Vec<String>,
 }
 
 #[derive(Subcommand)]

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 
 use super::{Build, OutputOptions, sandboxes::backend_names};
 
@@ -21,18 +21,24 @@ pub(crate) enum Image {
         tag: Option<String>,
     },
     /// Test a profile's tools in an image. Exits with 0 if all work, 1 if any fails, and 2 if none could be tested
-    Check {
-        /// Image to test
-        image: String,
-        /// Backend to test the image on [default: the one that `create` would use]
-        #[arg(long, value_parser = backend_names())]
-        backend: Option<String>,
-        /// Profile whose tools and languages to test [default: default]
-        #[arg(long, short)]
-        profile: Option<String>,
-        #[command(flatten)]
-        listing: OutputOptions,
-    },
+    Check(Check),
+}
+
+#[derive(Args)]
+pub(crate) struct Check {
+    /// Image to test
+    pub image: String,
+    /// Backend to test the image on [default: the one that `create` would use]
+    #[arg(long, value_parser = backend_names())]
+    pub backend: Option<String>,
+    /// Profile whose tools and languages to test [default: default]
+    #[arg(long, short)]
+    pub profile: Option<String>,
+    /// Also run this shell command, which must exit with 0 within 10 minutes. Can be repeated
+    #[arg(long, value_name = "COMMAND")]
+    pub run: Vec<String>,
+    #[command(flatten)]
+    pub listing: OutputOptions,
 }
 
 #[derive(Subcommand)]

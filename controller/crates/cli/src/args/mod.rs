@@ -115,6 +115,8 @@ pub(crate) enum Command {
         /// Path to copy to: ID:PATH, or a host path. If it is an existing directory or ends in `/`, the source is copied into it
         destination: String,
     },
+    /// Write the tar archive that --copy or `image build` would send of a directory to standard output
+    Pack(Pack),
     /// Print a patch of all changes since the repository was added to the sandbox, including uncommitted and new files
     Diff {
         #[command(flatten)]

@@ -49,19 +49,7 @@ impl Context {
         let text = read_text(&dockerfile)
             .map_err(|failure| failure.default_hint("name the Dockerfile with --file"))?;
 
-        // A Dockerfile's own list takes the place of the directory's.
-        let lists = [
-            dockerfile.with_added_extension("dockerignore"),
-            directory.join(".dockerignore"),
-        ];
-        let ignore = match lists.iter().find(|list| list.exists()) {
-            Some(list) => DockerIgnore::parse(&read_text(list)?)?,
-            None => DockerIgnore::default(),
-        };
-        let mut project = Project::open(directory, share, &Home::from_env()?)?;
-        let withheld = project.withheld.iter().map(PathBuf::as_path);
-        report_withheld(withheld.filter(|path| !ignore.ignores(path)));
-        project.docker_ignore = Some(ignore);
+        let project = open_context(directory, &dockerfile, share)?;
         Ok((text, Self::Directory(project)))
     }
 
@@ -76,6 +64,28 @@ impl Context {
             }
         }
     }
+}
+
+/// Selects the files of a build's context, and names those that are withheld.
+pub(crate) fn open_context(
+    directory: &Path,
+    dockerfile: &Path,
+    share: &[String],
+) -> Result<Project> {
+    // A Dockerfile's own list takes the place of the directory's.
+    let lists = [
+        dockerfile.with_added_extension("dockerignore"),
+        directory.join(".dockerignore"),
+    ];
+    let ignore = match lists.iter().find(|list| list.exists()) {
+        Some(list) => DockerIgnore::parse(&read_text(list)?)?,
+        None => DockerIgnore::default(),
+    };
+    let mut project = Project::open(directory, share, &Home::from_env()?)?;
+    let withheld = project.withheld.iter().map(PathBuf::as_path);
+    report_withheld(withheld.filter(|path| !ignore.ignores(path)));
+    project.docker_ignore = Some(ignore);
+    Ok(project)
 }
 
 fn read_text(path: &Path) -> Result<String> {

@@ -1,4 +1,4 @@
-//! `image build`: chooses the backend, and on `local` sends the build to the controller and prints its log.
+//! `image build`: sends a build to the controller and prints its log, or has the engine build a bundled image.
 
 mod context;
 
@@ -23,6 +23,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use self::context::Context;
+pub(crate) use self::context::open_context;
 use crate::{
     args::{Build, LocalBuild},
     bar::Bar,
@@ -45,13 +46,13 @@ pub(crate) async fn run(target: &Target, backends: &Backends, args: Build) -> Re
     arguments.extend(base.map(|base| ("BASE".to_owned(), base)));
     let has_engine = backends.has_engine(&backends.host_env());
     let uses_engine = match &backend {
-        Some(backend) => backend != "local",
+        Some(backend) => is_bundled && backend != "local",
         None => is_bundled && has_engine,
     };
     let tag = tag.or(is_bundled.then(|| format!("sandboxd/{source}")));
 
     if uses_engine {
-        refuse_on_engine(target, is_bundled, &local)?;
+        refuse_on_engine(target, &local)?;
         let tag = require_tag(tag)?;
         let builder = images::builder(backends).await?;
         builder
@@ -93,6 +94,8 @@ pub(crate) async fn run(target: &Target, backends: &Backends, args: Build) -> Re
         pull,
         profile,
         allow_hosts: allow_host,
+        default_hosts: Vec::new(),
+        backend,
         host_env: if client.is_local {
             backends.host_env()
         } else {
@@ -113,16 +116,11 @@ fn require_tag(tag: Option<String>) -> Result<String> {
     })
 }
 
-fn refuse_on_engine(target: &Target, is_bundled: bool, local: &LocalBuild) -> Result<()> {
+fn refuse_on_engine(target: &Target, local: &LocalBuild) -> Result<()> {
     let (problem, hint) = if target.remote.is_some() {
         (
             "this command does not work with a remote controller, except for the local backend",
             "add --backend local, or run it on the controller's machine, without --url or SANDBOXCTL_URL",
-        )
-    } else if !is_bundled {
-        (
-            "only the bundled images are built on Docker",
-            "use --backend local, or `docker build`",
         )
     } else if *local != LocalBuild::default() {
         (

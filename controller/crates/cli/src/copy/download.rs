@@ -38,6 +38,7 @@ pub(super) async fn download(
     let request = DownloadRequest {
         sandbox: sandbox.into(),
         path: path.into(),
+        ..Default::default()
     };
     let mut stream = client.transfers().download(request).await?.into_inner();
     // Wait for the first chunk before creating anything, so that a missing source leaves no directory behind.

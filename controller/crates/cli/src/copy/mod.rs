@@ -38,7 +38,7 @@ pub(crate) async fn run(client: &Client, source: &str, destination: &str) -> Res
 }
 
 /// Splits `ID:PATH`. Returns `None` for a host path.
-fn parse_sandbox_path(argument: &str) -> Option<(&str, &str)> {
+pub(crate) fn parse_sandbox_path(argument: &str) -> Option<(&str, &str)> {
     argument
         .split_once(':')
         .filter(|(sandbox, _)| !sandbox.contains('/'))

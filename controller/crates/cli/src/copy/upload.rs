@@ -29,6 +29,7 @@ pub(crate) async fn upload(
     let destination = Destination {
         path: path.into(),
         name: name.into(),
+        ..Default::default()
     };
     let _ = sender.try_send(UploadRequest {
         sandbox: sandbox.into(),

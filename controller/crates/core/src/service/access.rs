@@ -74,6 +74,8 @@ pub enum Operation {
     Decide,
     /// Reads a file or a directory from a sandbox, as an archive.
     Download,
+    /// Replaces text in a file in a sandbox.
+    EditFile,
     /// Sets up or discards the sandbox of a program that embeds the controller.
     Embed,
     /// Runs a command directly, and not as a tool call.
@@ -82,6 +84,8 @@ pub enum Operation {
     Export,
     /// Reads an image, as an archive.
     ExportImage,
+    /// Finds files in a sandbox by name.
+    FindFiles,
     /// Creates sandboxes from a copy of another.
     Fork,
     /// Connects to a port in a sandbox.
@@ -132,6 +136,10 @@ pub enum Operation {
     PullImage,
     /// Reads a file in a sandbox.
     ReadFile,
+    /// Reads several files in a sandbox.
+    ReadFiles,
+    /// Reads lines of a text file in a sandbox.
+    ReadLines,
     /// Reads a background command's output.
     ReadProcess,
     /// Deletes a sandbox.
@@ -154,6 +162,8 @@ pub enum Operation {
     Rollback,
     /// Runs one task in the agent loop.
     RunAgent,
+    /// Searches the content of files in a sandbox.
+    SearchFiles,
     /// Stores a secret.
     SetSecret,
     /// Reads the controller's status.
@@ -170,6 +180,8 @@ pub enum Operation {
     Watch,
     /// Writes a file in a sandbox.
     WriteFile,
+    /// Writes several files in a sandbox.
+    WriteFiles,
 }
 
 impl Operation {
@@ -187,17 +199,19 @@ impl Operation {
             }
             CreateSnapshot | ListSnapshots | RemoveSnapshot | Fork | Rollback => Role::Orchestrator,
             Exec | Control | ReadProcess | ListProcesses | Forward => Role::Orchestrator,
-            ReadFile | WriteFile | ListFiles | Upload | Download | Survey | Export => {
+            ReadFile | ReadFiles | ReadLines | WriteFile | WriteFiles | EditFile => {
                 Role::Orchestrator
             }
+            ListFiles | FindFiles | SearchFiles => Role::Orchestrator,
+            Upload | Download | Survey | Export => Role::Orchestrator,
             RunAgent | CheckPolicy | ListApprovals | GetApproval => Role::Orchestrator,
             ListArtifacts | GetArtifact | RemoveArtifact => Role::Orchestrator,
             CreateToken | ListTokens | RevokeToken => Role::Orchestrator,
             Log | ListTodos | Metrics => Role::Orchestrator,
             ListImages => Role::Orchestrator,
             PullImage | ImportImages | ExportImage | RemoveImage | PruneImages => Role::Operator,
-            // A tag can take the place of an image that a profile names.
-            Build => Role::Operator,
+            // An orchestrator also needs a profile with `builds`.
+            Build => Role::Orchestrator,
             SetSecret | ListSecrets | RemoveSecret | Stop | Prune | Embed => Role::Operator,
         }
     }

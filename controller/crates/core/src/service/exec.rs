@@ -2,10 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sandboxctl_host::{
-    principal::{Principal, Role},
-    store::Entry,
-};
+use sandboxctl_host::{principal::Principal, store::Entry};
 use sandboxctl_sandbox::{Sandbox, describe_exit};
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -40,9 +37,7 @@ impl Service {
             init: sandbox.spec.machine.init.clone().unwrap_or_default(),
             ..request.command.unwrap_or_default()
         };
-        if !command.user.is_empty() {
-            principal.require_role(Role::Operator, "choose the user")?;
-        }
+        sandbox.check_user(principal, &command.user)?;
         let mut entry = history_entry(principal, &sandbox, &command)?;
         let store = controller.store.clone();
         store.begin(&entry);

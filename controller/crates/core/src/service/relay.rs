@@ -32,6 +32,10 @@ impl MessageSize {
             items: 0,
         }
     }
+
+    pub(super) fn of_items(items: usize) -> Self {
+        Self { bytes: 0, items }
+    }
 }
 
 /// Streams what `read` takes out of a sandbox, and records it in the history as `entry`, with the outcome `on_success`.
@@ -55,6 +59,7 @@ where
             .await;
         let sent = match sent {
             Ok(()) => Ok(()),
+            Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.removed_error()),
             Err(failure) => Err(sandbox.explain(failure).await),
         };
         store.conclude(entry, sent.as_ref().map(|()| on_success));

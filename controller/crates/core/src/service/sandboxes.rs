@@ -268,6 +268,7 @@ async fn create_and_hold(
         existed,
         found_by_name: existed && !sandbox.has_key(key.as_deref()),
         reloaded,
+        image_config_json: sandbox.spec.machine.image_config.clone(),
     };
     let sent = responder.send(response).await;
     if existed {

@@ -31,6 +31,7 @@ impl Service {
             team: principal.team.clone(),
             sandbox: principal.sandbox.clone(),
             url: None,
+            api_level: sandboxd_proto::API_LEVEL,
         })
     }
 

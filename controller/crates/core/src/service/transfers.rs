@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::Stream;
 use sandboxctl_host::principal::Principal;
-use sandboxctl_sandbox::Sandbox;
+use sandboxctl_sandbox::{Daemon, Sandbox};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{DownloadRequest, DownloadResponse, UploadRequest, UploadResponse},
@@ -14,12 +14,10 @@ use serde_json::json;
 
 use super::{
     Operation, ResponseStream, Service,
-    relay::{
-        MessageSize, relay_to_client, relay_to_daemon, spawn_recorded_read, with_stall_timeout,
-    },
+    file_call::FileRequest,
+    relay::{MessageSize, relay_to_client, relay_to_daemon, with_stall_timeout},
     stream::Responder,
 };
-use crate::controller::run_to_completion;
 
 impl Service {
     /// `first` names the sandbox and the destination, and `rest` has the archive.
@@ -29,41 +27,32 @@ impl Service {
         first: UploadRequest,
         rest: impl Stream<Item = Result<UploadRequest>> + Unpin + Send + 'static,
     ) -> Result<UploadResponse> {
-        let controller = self.authorize(principal, Operation::Upload)?;
-        let sandbox = controller.use_sandbox(principal, &first.sandbox)?;
+        self.authorize(principal, Operation::Upload)?;
         let Some(UnpackRequest {
             step: Some(Step::Destination(destination)),
         }) = &first.step
         else {
             return Err(Reason::InvalidInput.because("an upload starts with its destination"));
         };
-        let summary = format!("{} into {}", destination.name, destination.path);
-        let arguments =
-            json!({"direction": "in", "name": destination.name, "path": destination.path});
-        let entry = sandbox
-            .recorder
-            .command(principal, "cp", &summary, &arguments)?;
-        let store = controller.store.clone();
-        store.save(&entry)?;
-        run_to_completion(async move {
-            let _writing = sandbox.writing().await;
-            let unpack = async |steps| {
+        let call = self.file_call(principal, FileRequest {
+            operation: Operation::Upload,
+            sandbox: &first.sandbox,
+            user: &destination.user,
+            command: "cp",
+            summary: &format!("{} into {}", destination.name, destination.path),
+            arguments: json!({"direction": "in", "name": destination.name, "path": destination.path}),
+        })?;
+        let unpacked = call.write(
+            |_| "copied".into(),
+            |sandbox, daemon| async move {
                 sandbox.expect_marks()?;
-                let daemon = sandbox.daemon().await?;
-                Ok(daemon.archives().unpack(steps).await?.into_inner())
-            };
-            let relay = relay_to_daemon(first, rest, |request| request.step, unpack);
-            let unpacked = match sandbox.unless_rolled_back(relay).await {
-                Ok(unpacked) => Ok(unpacked),
-                Err(failure) => Err(mention_partial_copy(sandbox.explain(failure).await)),
-            };
-            sandbox.wait_for_room().await;
-            store.conclude(entry, unpacked.as_ref().map(|_| "copied"));
-            Ok(UploadResponse {
-                unpacked: Some(unpacked?),
-            })
+                let unpack = async |steps| Ok(daemon.archives().unpack(steps).await?.into_inner());
+                relay_to_daemon(first, rest, |request| request.step, unpack).await
+            },
+        );
+        Ok(UploadResponse {
+            unpacked: Some(unpacked.await.map_err(mention_partial_copy)?),
         })
-        .await
     }
 
     pub fn download(
@@ -71,22 +60,26 @@ impl Service {
         principal: &Principal,
         request: DownloadRequest,
     ) -> Result<ResponseStream<DownloadResponse>> {
-        let controller = self.authorize(principal, Operation::Download)?;
-        let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
-        let path = request.path;
-        let arguments = json!({"direction": "out", "path": path});
-        let entry =
-            sandbox
-                .recorder
-                .command(principal, "cp", &format!("{path} out"), &arguments)?;
-        let read = |sandbox, responder| send_archive(sandbox, path, responder);
-        Ok(spawn_recorded_read(
-            &controller.store,
+        let DownloadRequest {
             sandbox,
-            entry,
-            "copied",
-            read,
-        ))
+            path,
+            user,
+        } = request;
+        let call = self.file_call(
+            principal,
+            FileRequest {
+                operation: Operation::Download,
+                sandbox: &sandbox,
+                user: &user,
+                command: "cp",
+                summary: &format!("{path} out"),
+                arguments: json!({"direction": "out", "path": path}),
+            },
+        )?;
+        let pack = PackRequest { path, user };
+        Ok(call.read("copied", |sandbox, daemon, responder| {
+            send_archive(sandbox, daemon, pack, responder)
+        }))
     }
 }
 
@@ -102,19 +95,20 @@ fn mention_partial_copy(mut failure: Failure) -> Failure {
 
 async fn send_archive(
     sandbox: Arc<Sandbox>,
-    path: String,
+    daemon: Daemon,
+    pack: PackRequest,
     responder: Responder<DownloadResponse>,
 ) -> Result<()> {
-    let daemon = sandbox.daemon_even_if_paused().await?;
+    let path = &pack.path;
     // The sandbox has a placeholder for a withheld file, and a copy of that could overwrite the real one.
-    if sandbox.is_withheld(&daemon.sandbox_paths().absolute(&path)) {
+    if sandbox.is_withheld(&daemon.sandbox_paths().absolute(path)) {
         return Err(Reason::PermissionDenied
             .because(format!(
                 "cannot copy {path}: it is withheld from the sandbox"
             ))
             .hint("take it from the mounted directory on the host"));
     }
-    let pieces = with_stall_timeout(daemon.archives().pack(PackRequest { path })).await??;
+    let pieces = with_stall_timeout(daemon.archives().pack(pack)).await??;
     relay_to_client(
         pieces,
         &responder,

@@ -94,10 +94,13 @@ impl Backends {
     }
 
     /// The builder of the first backend that has one. Each line of a build goes to `progress`.
-    pub async fn image_builder(&self, progress: ProgressReporter) -> Result<Box<dyn ImageBuilder>> {
-        let env = self.host_env();
+    pub async fn image_builder(
+        &self,
+        env: &HostEnv,
+        progress: ProgressReporter,
+    ) -> Result<Box<dyn ImageBuilder>> {
         for factory in &self.factories {
-            if let Some(builder) = factory.image_builder(self.daemon, &env, &progress).await {
+            if let Some(builder) = factory.image_builder(self.daemon, env, &progress).await {
                 return builder;
             }
         }

@@ -8,6 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
+use sandboxctl_host::principal::Principal;
 use sandboxd_proto::{
     Failure, Result,
     controller::{CreateRequest, Sandbox},
@@ -176,6 +177,14 @@ pub trait ImageBuilder: Send + Sync {
 
     /// The labels of an image, which is pulled if need be.
     async fn labels(&self, name: &str) -> Result<BTreeMap<String, String>>;
+
+    /// The ID of an image that `principal` wants to build on, which is pulled if need be, or always with `pull`.
+    async fn base_id(&self, name: &str, pull: bool, principal: &Principal) -> Result<String>;
+
+    async fn has(&self, name: &str) -> Result<bool>;
+
+    /// Adds the images of an archive to the engine.
+    async fn load(&self, archive: BoxStream<'static, Bytes>) -> Result<()>;
 
     /// Streams an image that the engine has, as an archive.
     async fn save(&self, name: &str) -> Result<BoxStream<'static, Result<Bytes>>>;

@@ -154,6 +154,11 @@ impl Gateway {
         {
             message += &format!(", and no sandbox in the group {group} has that host name");
         }
+        if self.settings().only.is_some() {
+            return Reason::Denied
+                .because(message)
+                .hint("the sandbox's orchestrator has restricted its network with `only_hosts`");
+        }
         let command = self.update_command("--allow-host", pattern);
         Reason::Denied
             .because(message)

@@ -72,6 +72,7 @@ pub(super) fn transport_settings(settings: &NetworkSettings) -> Value {
         allow: _,
         allow_private: _,
         ask: _,
+        only: _,
         routes: _,
         hosts,
         upstream_proxy,

@@ -89,6 +89,9 @@ impl Gateway {
             subdomains: false,
             port: None,
         });
+        if self.settings().only.is_some() {
+            return failure;
+        }
         if name == HOST_LOOPBACK_NAME {
             return failure.hint(self.private_hint(name, "PORT"));
         }

@@ -80,7 +80,7 @@ impl Gateway {
             sandbox_name: sandbox_name.to_owned(),
             group: spec.group.clone(),
             host,
-            settings: watch::Sender::new(Arc::new(spec.network.clone())),
+            settings: watch::Sender::new(Arc::new(spec.restricted_network())),
             state,
             net: Mutex::default(),
             refusals: Mutex::default(),

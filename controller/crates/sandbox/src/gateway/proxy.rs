@@ -9,9 +9,10 @@ use reqwest::{Body, Url};
 use sandboxctl_config::HostPattern;
 use sandboxctl_host::{
     lock, net,
-    net::{Encoding, Guard},
+    net::{Encoding, Guard, HOST_LOOPBACK_NAME, is_loopback},
+    principal::Principal,
 };
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Reason, Result, pipe::Pipe};
 
 use super::{
     Endpoint, Gateway, MAX_HTTP_BUFFER_BYTES,
@@ -63,6 +64,14 @@ impl Gateway {
         latest_grant: &Mutex<Option<Grant>>,
     ) -> Result<Response<Body>> {
         let ProxyTarget { endpoint, url } = target;
+        if url.is_some()
+            && let Some(own) = self.own_sandbox_if_named(&endpoint.host)
+        {
+            let pipe = own.accept_from_itself(endpoint.port).await?;
+            return self
+                .forward_to_sandbox(&own, pipe, endpoint.port, request)
+                .await;
+        }
         let summary = match url {
             Some(_) => format!("{} {endpoint}", request.method()),
             None => endpoint.to_string(),
@@ -73,7 +82,13 @@ impl Gateway {
         if let Some(url) = url {
             let guard = guard(&admission.grant.settings);
             let response = match &admission.peer {
-                Some(peer) => self.forward_to_peer(peer, endpoint.port, request).await,
+                Some(peer) => match peer.accept_from_group(endpoint.port).await {
+                    Ok(pipe) => {
+                        self.forward_to_sandbox(peer, pipe, endpoint.port, request)
+                            .await
+                    }
+                    Err(failure) => Err(failure),
+                },
                 None => self.forward_http(url, request, &guard).await,
             };
             let response = admission.record.end_on_error(response)?;
@@ -90,9 +105,22 @@ impl Gateway {
         Ok(Response::new(Body::default()))
     }
 
-    async fn forward_to_peer(
+    /// Some clients ignore `no_proxy`, such as the BusyBox `wget` of many health checks. Their requests for localhost go
+    /// back into the sandbox, unless the profile has given that name to the host.
+    fn own_sandbox_if_named(&self, host: &str) -> Option<Arc<Sandbox>> {
+        if !is_loopback(host) || host == HOST_LOOPBACK_NAME || self.settings().lists_by_name(host) {
+            return None;
+        }
+        let sandboxes = self.host.sandboxes.get()?.upgrade()?;
+        sandboxes
+            .find(&Principal::controller(), &self.recorder.sandbox)
+            .ok()
+    }
+
+    async fn forward_to_sandbox(
         &self,
         peer: &Arc<Sandbox>,
+        pipe: Pipe,
         port: u16,
         mut request: Request<Incoming>,
     ) -> Result<Response<Body>> {
@@ -100,7 +128,6 @@ impl Gateway {
             let hostname = peer.context.hostname();
             Reason::Unavailable.because(format!("the request to {hostname}:{port} failed: {error}"))
         };
-        let pipe = peer.accept_from_group(port).await?;
         let (mut sender, connection) = http1::Builder::new()
             .max_buf_size(MAX_HTTP_BUFFER_BYTES)
             .handshake(TokioIo::new(pipe))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandboxctl_host::{lock, principal::Principal, store, time::now_ms};
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Detail, Failure, Reason, Result};
 use serde_json::json;
 
 use super::{Event, state::Phase};
@@ -99,7 +99,7 @@ impl Sandbox {
         if let Some(cause) = self.life().expiry_cause(now_ms()) {
             message += &format!(" {cause}");
         }
-        Reason::Cancelled.because(message)
+        Reason::Cancelled.because(message).detail(Detail::NoSandbox)
     }
 
     /// Makes the sandbox's removal succeed even if its engine or its cluster fails.

@@ -77,6 +77,7 @@ impl Action for File {
                 path,
                 resolved: true,
                 expected_sha256: None,
+                ..Default::default()
             };
             daemon.write_file(target, content.into()).await?;
             return Ok(written.into());

@@ -155,6 +155,7 @@ impl Runner for Controller {
                 .read_file(ReadFileRequest {
                     sandbox: self.sandbox.clone(),
                     path: name.into(),
+                    ..Default::default()
                 })
                 .await,
             |piece| piece.data.len(),
@@ -233,7 +234,10 @@ impl Runner for Daemon {
     async fn read(&mut self, name: &str) -> usize {
         sum(
             FileServiceClient::new(self.channel.clone())
-                .read(ReadRequest { path: name.into() })
+                .read(ReadRequest {
+                    path: name.into(),
+                    ..Default::default()
+                })
                 .await,
             |piece| piece.data.len(),
         )

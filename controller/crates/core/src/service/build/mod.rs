@@ -1,17 +1,19 @@
 //! Building an image from a Dockerfile.
 
 mod runner;
+mod target;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt};
 use sandboxctl_build::{Builder, Dockerfile, Plan, Runner};
-use sandboxctl_host::principal::Principal;
-use sandboxctl_images::{Image, ImageName, ImageRequest};
+use sandboxctl_config::{self as config, Profile};
+use sandboxctl_host::principal::{Principal, Role};
+use sandboxctl_images::{Image, ImageName, SCRATCH};
 use sandboxctl_layers::{Layers, Owners, Stack};
-use sandboxctl_sandbox::backend::require_architecture;
+use sandboxctl_sandbox::{backend::require_architecture, check_may_build};
 use sandboxd_proto::{
-    Reason, Result,
+    Detail, Failure, Reason, Result,
     controller::{
         BuildOptions, BuildRequest, BuildResponse, build_request::Step, build_response::Event,
     },
@@ -20,7 +22,7 @@ use sandboxd_proto::{
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use self::runner::SandboxRunner;
+use self::{runner::SandboxRunner, target::BuildTarget};
 use super::{Operation, ResponseStream, Service, stream::spawn_stream};
 use crate::controller::Change;
 
@@ -38,16 +40,26 @@ impl Service {
         let Some(Step::Options(options)) = first.step else {
             return Err(Reason::InvalidInput.because("a build starts with its options"));
         };
+        let profile = config::load(
+            &controller.home.config,
+            options.profile.as_deref().unwrap_or("default"),
+        )?;
+        check_may_build(principal, &options, &profile)?;
         let principal = principal.clone();
         let timeout = match options.timeout_ms {
             0 => DEFAULT_TIMEOUT,
             timeout_ms => Duration::from_millis(timeout_ms),
         };
         Ok(spawn_stream(|responder| async move {
-            let runner =
-                SandboxRunner::new(controller.clone(), principal, &options, responder.clone())?;
+            let runner = SandboxRunner::new(
+                controller.clone(),
+                principal,
+                &options,
+                &profile,
+                responder.clone(),
+            )?;
             let built = tokio::select! {
-                built = responder.until_closed(build(&runner, &options, rest)) => built,
+                built = responder.until_closed(build(&runner, &options, &profile, rest)) => built,
                 () = tokio::time::sleep(timeout) => Err(Reason::TimedOut
                     .because(format!("the build took longer than {} s", timeout.as_secs()))
                     .hint("raise --timeout; the finished steps are cached")),
@@ -56,29 +68,38 @@ impl Service {
                     .hint("try again; the finished steps are cached")),
             };
             runner.wait_for_cleanup().await;
-            responder.send(response(Event::Image(built?.id))).await
+            responder.send(built?).await
         }))
     }
 }
 
 fn response(event: Event) -> BuildResponse {
-    BuildResponse { event: Some(event) }
+    BuildResponse {
+        event: Some(event),
+        ..Default::default()
+    }
 }
 
+/// Returns the last response.
 async fn build(
     runner: &SandboxRunner,
     options: &BuildOptions,
+    profile: &Profile,
     context: impl Stream<Item = Result<BuildRequest>> + Unpin,
-) -> Result<Image> {
+) -> Result<BuildResponse> {
     let host = runner.controller.sandboxes.host();
     let team = runner.principal.own_team();
-    ImageName::parse_tag(&options.tag)?;
+    if !options.tag.is_empty() {
+        ImageName::parse_tag(&options.tag)?;
+    }
+    let target = BuildTarget::new(runner, options, profile).await?;
     let file = Dockerfile::parse(
         &options.dockerfile,
         options.target.as_deref(),
         options.arguments.clone(),
         host.binary.architecture,
-    )?;
+    )
+    .map_err(blame_dockerfile)?;
     for name in file.unused_arguments() {
         runner
             .log(format!(
@@ -88,8 +109,8 @@ async fn build(
     }
     let owners = host.layers.image_owners().await?;
     host.layers.require_overlays(&owners, false).await?;
-    let bases = find_images(runner, &file, options).await?;
-    let plan = Plan::new(file, bases)?;
+    let bases = find_images(runner, &target, &file, profile).await?;
+    let plan = Plan::new(file, bases).map_err(blame_dockerfile)?;
     let context = receive_context(&host.layers, &owners, context).await?;
 
     let builder = Builder {
@@ -101,48 +122,54 @@ async fn build(
         context: &context,
         runner,
     };
-    let (config, layers) = builder.build(&plan).await?;
+    let (config, layers) = builder.build(&plan).await.map_err(blame_dockerfile)?;
     let image = host.images.add(config, layers)?;
-    host.images.tag(team, &options.tag, &image)?;
+    let name = target.publish(&image).await?;
     // The values of arguments stay out of the history.
     let argument_names: Vec<_> = options.arguments.keys().collect();
     let change = Change {
         command: "image_build",
         team: Some(team),
-        summary: &options.tag,
-        arguments: json!({"tag": options.tag, "id": image.id, "target": options.target, "arguments": argument_names}),
+        summary: &name,
+        arguments: json!({"tag": name, "id": image.id, "target": options.target, "arguments": argument_names}),
     };
     runner.controller.record_change(&runner.principal, change);
-    Ok(image)
+    Ok(BuildResponse {
+        event: Some(Event::Image(image.id)),
+        name,
+    })
 }
 
 async fn find_images(
     runner: &SandboxRunner,
+    target: &BuildTarget<'_>,
     file: &Dockerfile,
-    options: &BuildOptions,
+    profile: &Profile,
 ) -> Result<BTreeMap<String, Image>> {
-    let host = runner.controller.sandboxes.host();
-    let host_env = runner
-        .controller
-        .sandboxes
-        .host_env_for(&runner.principal, options.host_env.clone());
-    let progress = runner
-        .responder
-        .progress_reporter(|progress| response(Event::Progress(progress)));
+    let architecture = runner.controller.sandboxes.host().binary.architecture;
     let mut images = BTreeMap::new();
     for name in file.images() {
-        let request = ImageRequest {
-            name,
-            pull: options.pull,
-            principal: &runner.principal,
-            host_env: &host_env,
-            progress: &progress,
-        };
-        let image = host.images.find_or_pull(&request).await?;
-        require_architecture(name, &image.config.architecture, host.binary.architecture)?;
+        if name != SCRATCH && !profile.lists_image(name) {
+            let action = format!("build on {name}, which the profile's `images` does not list");
+            runner.principal.require_role(Role::Operator, &action)?;
+        }
+        let image = target.find_base(name).await?;
+        require_architecture(name, &image.config.architecture, architecture)?;
         images.insert(name.to_owned(), image);
     }
     Ok(images)
+}
+
+/// Marks a failure that the Dockerfile or its context has caused, so that a harness can tell it from the controller's own.
+fn blame_dockerfile(failure: Failure) -> Failure {
+    match failure.reason {
+        Reason::InvalidInput | Reason::NotFound | Reason::ToolFailed
+            if failure.detail != Some(Detail::NoSandbox) =>
+        {
+            failure.detail(Detail::BuildFailed)
+        }
+        _ => failure,
+    }
 }
 
 /// Passes the client's archive unread to the layer helper, which stores it as a layer.

@@ -4,11 +4,13 @@ use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use sandboxctl_build::{RunCommand, Runner};
-use sandboxctl_config::{self as config, BackendName, Profile, SandboxSettings};
+use sandboxctl_config::{BackendName, Profile, SandboxSettings};
 use sandboxctl_host::principal::Principal;
 use sandboxctl_images::Image;
 use sandboxctl_layers::{Holder, Stack};
-use sandboxctl_sandbox::{CommandEvent, InUse, Refusal, Sandbox, describe_exit, parse_hosts};
+use sandboxctl_sandbox::{
+    CommandEvent, InUse, Refusal, Sandbox, describe_exit, granted_default_hosts, parse_hosts,
+};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{BuildOptions, BuildResponse, CreateRequest, build_response::Event},
@@ -41,18 +43,23 @@ impl SandboxRunner {
         controller: Arc<Controller>,
         principal: Principal,
         options: &BuildOptions,
+        profile: &Profile,
         responder: Responder<BuildResponse>,
     ) -> Result<Self> {
         parse_hosts(&options.allow_hosts)?;
-        let name = options.profile.as_deref().unwrap_or("default");
-        let profile = reduce_profile(config::load(&controller.home.config, name)?)?;
+        let mut allow_hosts = options.allow_hosts.clone();
+        allow_hosts.extend(granted_default_hosts(
+            &principal,
+            profile,
+            &options.default_hosts,
+        )?);
         Ok(Self {
             controller,
             principal,
             responder,
             profile_name: options.profile.clone(),
-            profile,
-            allow_hosts: options.allow_hosts.clone(),
+            profile: reduce_profile(profile.clone())?,
+            allow_hosts,
             tasks: TaskTracker::new(),
         })
     }

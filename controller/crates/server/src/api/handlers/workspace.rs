@@ -44,6 +44,10 @@ impl ExecService for Api {
 #[tonic::async_trait]
 impl FileService for Api {
     type ReadFileStream = GrpcStream<ReadFileResponse>;
+    type ReadFilesStream = GrpcStream<ReadFilesResponse>;
+    type ReadLinesStream = GrpcStream<ReadLinesResponse>;
+    type FindFilesStream = GrpcStream<FindFilesResponse>;
+    type SearchFilesStream = GrpcStream<SearchFilesResponse>;
     type ListFilesStream = GrpcStream<ListFilesResponse>;
 
     async fn read_file(
@@ -61,6 +65,51 @@ impl FileService for Api {
         let (principal, messages) = split(request);
         let (first, rest) = split_first(messages).await?;
         unary(self.service.write_file(&principal, first, rest).await)
+    }
+
+    async fn read_files(
+        &self,
+        request: Request<ReadFilesRequest>,
+    ) -> GrpcResult<Self::ReadFilesStream> {
+        let (principal, request) = split(request);
+        streaming(self.service.read_files(&principal, request))
+    }
+
+    async fn read_lines(
+        &self,
+        request: Request<ReadLinesRequest>,
+    ) -> GrpcResult<Self::ReadLinesStream> {
+        let (principal, request) = split(request);
+        streaming(self.service.read_lines(&principal, request))
+    }
+
+    async fn find_files(
+        &self,
+        request: Request<FindFilesRequest>,
+    ) -> GrpcResult<Self::FindFilesStream> {
+        let (principal, request) = split(request);
+        streaming(self.service.find_files(&principal, request))
+    }
+
+    async fn search_files(
+        &self,
+        request: Request<SearchFilesRequest>,
+    ) -> GrpcResult<Self::SearchFilesStream> {
+        let (principal, request) = split(request);
+        streaming(self.service.search_files(&principal, request))
+    }
+
+    async fn write_files(
+        &self,
+        request: Request<WriteFilesRequest>,
+    ) -> GrpcResult<WriteFilesResponse> {
+        let (principal, request) = split(request);
+        unary(self.service.write_files(&principal, request).await)
+    }
+
+    async fn edit_file(&self, request: Request<EditFileRequest>) -> GrpcResult<EditFileResponse> {
+        let (principal, request) = split(request);
+        unary(self.service.edit_file(&principal, request).await)
     }
 
     async fn list_files(

@@ -1,7 +1,8 @@
 //! The `image check` command: calls each tool in a throwaway sandbox, and checks its result.
 
-use sandboxctl_config::BackendName;
-use sandboxctl_host::home::Home;
+mod languages;
+mod report;
+
 use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
@@ -12,106 +13,31 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{args::OutputOptions, display, image_store, images, sandboxes};
+use self::{
+    languages::languages_of,
+    report::{Row, print_json, print_table},
+};
+use crate::{args::Check, sandboxes};
 
 /// The checks' files go in this directory of the workspace, so that a workspace that cannot be written fails.
 const DIRECTORY: &str = "sandboxctl-check";
-/// The label in which an image lists the languages that it has servers for.
-const LANGUAGES_LABEL: &str = "sandboxd.languages";
 const NOTEBOOK: &str = r#"{"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}"#;
-const USER_FIX: &str = "give the image's USER a WORKDIR that it can write to";
-
-/// For each language, a project whose last file has a type error on its second line.
-const PROJECTS: [(&str, &[(&str, &str)]); 4] = [
-    (
-        "typescript",
-        &[
-            ("tsconfig.json", "{}"),
-            ("main.ts", "export {};\nconst count: number = 'text';\n"),
-        ],
-    ),
-    (
-        "python",
-        &[
-            ("pyproject.toml", ""),
-            ("main.py", "import os\ncount: int = os.getcwd()\n"),
-        ],
-    ),
-    (
-        "go",
-        &[
-            ("go.mod", "module check\n"),
-            (
-                "main.go",
-                "package check; import \"os\"\nvar Count int = os.TempDir()\n",
-            ),
-        ],
-    ),
-    (
-        "rust",
-        &[
-            (
-                "Cargo.toml",
-                "[package]\nname = 'check'\nversion = '0.1.0'\nedition = '2021'\n[workspace]\n",
-            ),
-            (
-                "src/lib.rs",
-                "pub fn count() -> u32 {\n    String::new()\n}\n",
-            ),
-        ],
-    ),
+/// The tools whose checks need a file that `write` has created.
+const FILE_TOOLS: [&str; 8] = [
+    "edit",
+    "read",
+    "read_tool_result",
+    "ls",
+    "glob",
+    "grep",
+    "notebook_edit",
+    "markitdown",
 ];
-
-struct Row {
-    check: String,
-    /// `None` if the check was skipped.
-    outcome: Option<Result<()>>,
-    detail: String,
-}
-
-impl Row {
-    fn passed(check: String, detail: String) -> Self {
-        Self {
-            check,
-            outcome: Some(Ok(())),
-            detail,
-        }
-    }
-
-    fn failed(check: String, failure: Failure) -> Self {
-        Self {
-            check,
-            outcome: Some(Err(failure)),
-            detail: String::new(),
-        }
-    }
-
-    fn has_failed(&self) -> bool {
-        matches!(self.outcome, Some(Err(_)))
-    }
-
-    fn result(&self) -> &'static str {
-        match self.outcome {
-            None => "skipped",
-            Some(Ok(())) => "ok",
-            Some(Err(_)) => "failed",
-        }
-    }
-
-    fn message(&self) -> &str {
-        match &self.outcome {
-            Some(Err(failure)) => &failure.message,
-            _ => &self.detail,
-        }
-    }
-
-    fn fix(&self) -> Option<&str> {
-        match &self.outcome {
-            Some(Err(failure)) => failure.hint.as_deref().filter(|hint| !hint.is_empty()),
-            _ => None,
-        }
-    }
-}
+const UNWRITABLE: &str = "its check needs a workspace that can be written";
+const RUN_TIMEOUT_MS: u64 = 600_000;
+/// How many of the last lines of a failed command's output are shown.
+const RUN_OUTPUT_LINES: usize = 5;
+const USER_FIX: &str = "give the image's USER a WORKDIR that it can write to";
 
 /// Runs the checks in one sandbox, and collects a row for each.
 struct Checker<'a> {
@@ -121,14 +47,14 @@ struct Checker<'a> {
 }
 
 /// Exits with 0 if every check passed, and 1 if not. An error means that nothing could be checked.
-pub(super) async fn check(
-    client: &Client,
-    backends: &Backends,
-    image: String,
-    backend: Option<String>,
-    profile: Option<String>,
-    output: OutputOptions,
-) -> Result<u8> {
+pub(super) async fn check(client: &Client, backends: &Backends, args: Check) -> Result<u8> {
+    let Check {
+        image,
+        backend,
+        profile,
+        run,
+        listing,
+    } = args;
     let languages = languages_of(
         client,
         backends,
@@ -165,19 +91,31 @@ pub(super) async fn check(
         sandbox: sandbox.id.clone(),
         rows: Vec::new(),
     };
-    checker.check_file_tools().await;
+    let is_writable = checker.check_write().await;
+    if is_writable {
+        checker.check_file_tools().await;
+    }
     checker.check_command_tools().await;
     for server in &sandbox.language_servers {
-        checker
-            .check_language(&server.name, &server.extensions)
-            .await;
+        if is_writable {
+            checker
+                .check_language(&server.name, &server.extensions)
+                .await;
+        } else {
+            checker
+                .rows
+                .push(Row::skipped(format!("lsp {}", server.name), UNWRITABLE));
+        }
     }
     let tool_names: Vec<String> = tools.into_iter().map(|tool| tool.name).collect();
-    checker.check_optional_tools(&tool_names).await;
+    checker.check_optional_tools(&tool_names, is_writable).await;
     checker.skip_unchecked(tool_names);
+    for command in &run {
+        checker.check_command(command).await;
+    }
     sandboxes::remove(client, sandbox.id).await?;
     let passed = !checker.rows.iter().any(Row::has_failed);
-    if output.json {
+    if listing.json {
         print_json(&image, passed, &checker.rows);
     } else {
         print_table(&checker.rows);
@@ -185,41 +123,17 @@ pub(super) async fn check(
     Ok(u8::from(!passed))
 }
 
-/// The languages whose servers the image's label names. The image is looked for where the sandbox will look for it.
-async fn languages_of(
-    client: &Client,
-    backends: &Backends,
-    image: &str,
-    backend: Option<&str>,
-    profile: Option<&str>,
-) -> Result<Vec<String>> {
-    let profile = sandboxctl_config::load(&Home::from_env()?.config, profile.unwrap_or("default"))?;
-    let mut settings = profile.sandbox.unwrap_or_default();
-    settings.lacks_engine = !backends.has_engine(&backends.host_env());
-    let backend = backend.unwrap_or(settings.backend_for_images().as_str());
-    let mut labels = if backend == BackendName::DEFAULT.as_str() {
-        image_store::pull(client, backends, image.into(), true)
-            .await?
-            .labels
-    } else {
-        images::builder(backends).await?.labels(image).await?
-    };
-    let languages = labels.remove(LANGUAGES_LABEL).unwrap_or_default();
-    let names = languages.split([',', ' ']).filter(|name| !name.is_empty());
-    Ok(names.map(str::to_owned).collect())
-}
-
 impl Checker<'_> {
+    /// Returns whether the workspace can be written.
+    async fn check_write(&mut self) -> bool {
+        let input = json!({"path": format!("{DIRECTORY}/file.txt"), "content": "first é\n"});
+        self.expect("write", input, "Created", USER_FIX).await;
+        !self.rows.iter().any(Row::has_failed)
+    }
+
     async fn check_file_tools(&mut self) {
         let file = format!("{DIRECTORY}/file.txt");
         let notebook = format!("{DIRECTORY}/book.ipynb");
-        self.expect(
-            "write",
-            json!({"path": file, "content": "first é\n"}),
-            "Created",
-            USER_FIX,
-        )
-        .await;
         self.expect(
             "edit",
             json!({"path": file, "old_string": "first", "new_string": "second"}),
@@ -276,6 +190,11 @@ impl Checker<'_> {
                 "install bash, or at least sh, and let the image's USER write to its HOME and /tmp",
             )
             .await;
+        if let Some(note) = self.missing_bash_note().await
+            && let Some(row) = self.rows.last_mut()
+        {
+            row.detail = note;
+        }
         if self.init_fails().await
             && let Some(row) = self.rows.last_mut()
         {
@@ -307,6 +226,35 @@ impl Checker<'_> {
         .await;
     }
 
+    /// Says so if the `bash` tool runs another shell because the image has no bash.
+    async fn missing_bash_note(&self) -> Option<String> {
+        let input = json!({"command": r#"test -n "${BASH_VERSION-}" || command -v bash"#});
+        let result = self.call("bash", &input).await.ok()?;
+        if data(&result)["exit_code"] == 0 {
+            return None;
+        }
+        Some("the image has no bash, so commands run in another shell, where bash's own syntax may fail".into())
+    }
+
+    /// Runs a command of `--run` as an agent would.
+    async fn check_command(&mut self, command: &str) {
+        let check = format!("run {command}");
+        let input = json!({"command": command, "timeout_ms": RUN_TIMEOUT_MS});
+        let row = match self.call("bash", &input).await {
+            Ok(result) if data(&result)["exit_code"] == 0 => Row::passed(check, String::new()),
+            Ok(result) => {
+                let lines: Vec<_> = result.text.lines().collect();
+                let last_lines = &lines[lines.len().saturating_sub(RUN_OUTPUT_LINES)..];
+                let failure = Reason::ToolFailed
+                    .because(last_lines.join("\n"))
+                    .hint("to see all of its output, run it with `sandboxctl run --image`");
+                Row::failed(check, failure)
+            }
+            Err(failure) => Row::failed(check, failure),
+        };
+        self.rows.push(row);
+    }
+
     /// Whether the profile's `init` fails. Commands run even then, so their own exit codes do not tell.
     async fn init_fails(&self) -> bool {
         let command = format!(r#"test -z "${{{INIT_STATUS_VARIABLE}-}}""#);
@@ -317,14 +265,14 @@ impl Checker<'_> {
     }
 
     /// Checks the tools that a profile may turn on, and that need something from the image.
-    async fn check_optional_tools(&mut self, tool_names: &[String]) {
+    async fn check_optional_tools(&mut self, tool_names: &[String], is_writable: bool) {
         let has_tool = |tool: &str| tool_names.iter().any(|name| name == tool);
         if has_tool("run_code") {
             let input = json!({"code": "console.log(6 * 7)"});
             self.expect("run_code", input, "42", "run `sandboxctl doctor`")
                 .await;
         }
-        if has_tool("markitdown") {
+        if has_tool("markitdown") && is_writable {
             let input = json!({"files_url": [format!("{DIRECTORY}/file.txt")]});
             self.expect("markitdown", input, "second é", "install markitdown")
                 .await;
@@ -345,50 +293,13 @@ impl Checker<'_> {
             if name == "lsp" || self.rows.iter().any(|row| row.check == name) {
                 continue;
             }
-            self.rows.push(Row {
-                check: name,
-                outcome: None,
-                detail: "it needs an outside service, or nothing of the image".into(),
-            });
+            let cause = if FILE_TOOLS.contains(&name.as_str()) {
+                UNWRITABLE
+            } else {
+                "it needs an outside service, or nothing of the image"
+            };
+            self.rows.push(Row::skipped(name, cause));
         }
-    }
-
-    /// Checks that a language server reports the error in a faulty file.
-    async fn check_language(&mut self, name: &str, extensions: &[String]) {
-        let project = project_for(extensions);
-        // A language without a project gets a file that is invalid in any language.
-        let invalid_file = format!("main.{}", extensions.first().map_or("", String::as_str));
-        let fallback = [(invalid_file.as_str(), "\n}{ )( \"\n")];
-        let files = project.unwrap_or(&fallback);
-        let mut path = String::new();
-        for (file, content) in files {
-            path = format!("{DIRECTORY}/{name}/{file}");
-            let _ = self
-                .call("write", &json!({"path": path, "content": content}))
-                .await;
-        }
-        let fix =
-            "run the server in `sandboxctl shell`, as the image's USER, and see what it lacks";
-        let diagnostics = self
-            .call("lsp", &json!({"operation": "diagnostics", "path": path}))
-            .await;
-        let found = match diagnostics {
-            Err(failure) if failure.reason == Reason::Setup => Err(failure),
-            Err(failure) => Err(failure.hint(fix)),
-            Ok(result) => first_error(&result, project.is_some()).ok_or_else(|| {
-                Reason::Setup
-                    .because(format!(
-                        "for a file with an error, it said: {}",
-                        result.text.trim()
-                    ))
-                    .hint(fix)
-            }),
-        };
-        let check = format!("lsp {name}");
-        self.rows.push(match found {
-            Ok(detail) => Row::passed(check, detail),
-            Err(failure) => Row::failed(check, failure),
-        });
     }
 
     /// Calls a tool, and adds a row that passes if the result contains `expected`.
@@ -430,59 +341,6 @@ impl Checker<'_> {
     }
 }
 
-/// The files of the first of the [`PROJECTS`] whose faulty file has one of these extensions.
-fn project_for(extensions: &[String]) -> Option<&'static [(&'static str, &'static str)]> {
-    for (_, files) in PROJECTS {
-        if let Some((faulty_file, _)) = files.last()
-            && let Some((_, extension)) = faulty_file.rsplit_once('.')
-            && extensions.iter().any(|known| known == extension)
-        {
-            return Some(files);
-        }
-    }
-    None
-}
-
-/// The first line of the first error in complete diagnostics. In one of the `PROJECTS`, the error must be on line 2.
-fn first_error(result: &ToolResult, is_known_project: bool) -> Option<String> {
-    let data = data(result);
-    if data["complete"] != true {
-        return None;
-    }
-    for finding in data["results"].as_array()? {
-        if finding["kind"] == "error" && (!is_known_project || finding["line"] == 2) {
-            let text = finding["text"].as_str().unwrap_or_default();
-            return Some(text.lines().next().unwrap_or_default().to_owned());
-        }
-    }
-    None
-}
-
 fn data(result: &ToolResult) -> Value {
     serde_json::from_str(&result.data_json).unwrap_or_default()
-}
-
-fn print_json(image: &str, passed: bool, rows: &[Row]) {
-    let mut checks = Vec::new();
-    for row in rows {
-        checks.push(json!({
-            "check": row.check,
-            "result": row.result(),
-            "detail": row.message(),
-            "fix": row.fix(),
-        }));
-    }
-    display::json(&json!({"image": image, "ok": passed, "checks": checks}));
-}
-
-fn print_table(rows: &[Row]) {
-    let mut lines = vec![["CHECK", "RESULT", "DETAIL"].map(str::to_owned)];
-    for row in rows {
-        let words: Vec<_> = row.message().split_whitespace().collect();
-        lines.push([row.check.clone(), row.result().to_owned(), words.join(" ")]);
-        if let Some(fix) = row.fix() {
-            lines.push([String::new(), String::new(), format!("fix: {fix}")]);
-        }
-    }
-    display::table(lines);
 }

@@ -1,0 +1,1 @@
+FROM sandboxd-test/postgres:2

@@ -1,0 +1,2 @@
+#!/bin/bash
+psql --command "INSERT INTO answers VALUES (42)"

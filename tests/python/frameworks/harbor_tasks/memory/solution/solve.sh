@@ -1,0 +1,3 @@
+#!/bin/bash
+dd if=/dev/zero of=/dev/null bs=512M count=1
+echo $? >status

@@ -1,0 +1,1 @@
+FROM sandboxd-test/bootstrap:2

@@ -1,0 +1,4 @@
+#!/bin/bash
+whoami >/tmp/answer
+sleep 4321
+rm /tmp/answer
