@@ -53,7 +53,11 @@ impl Command {
             environment(request, &user, &cwd, context)?
         };
         let (argv, script) = arguments(request, context)?;
+        // As in a container, another user can run a command although the working directory is private, such as a home.
+        let enters_cwd_as_root =
+            context.privileged && user.uid != context.user.uid && cwd == context.workdir;
         let launch = Launch {
+            enters_cwd_as_root,
             programs: candidate_programs(&argv[0], &env),
             argv,
             env: env

@@ -28,6 +28,9 @@ pub(super) struct Launch {
     /// Standard input is a terminal, and becomes the controlling one.
     #[prost(bool, tag = "6")]
     pub terminal: bool,
+    /// The command gets `cwd` even if its user may not enter that directory.
+    #[prost(bool, tag = "7")]
+    pub enters_cwd_as_root: bool,
 }
 
 #[derive(prost::Message)]

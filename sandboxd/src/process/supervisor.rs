@@ -215,6 +215,7 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
         cwd,
         user,
         terminal,
+        enters_cwd_as_root,
     } = launch;
     let programs = CStringArray::new(programs);
     let argv = CStringArray::new(argv);
@@ -225,10 +226,17 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
         gid: Gid::from_raw(user.gid),
         groups: user.groups.into_iter().map(Gid::from_raw).collect(),
     });
+    let enter_cwd =
+        || rustix::process::chdir(&cwd).map_err(|error| Report::CannotEnter(error.raw_os_error()));
     let exec_command = || -> Result<Infallible, Report> {
+        if enters_cwd_as_root {
+            enter_cwd()?;
+        }
         set_up_child(&descriptors, terminal, user.as_ref())
             .map_err(|error| Report::CannotStart(error.raw_os_error()))?;
-        rustix::process::chdir(&cwd).map_err(|error| Report::CannotEnter(error.raw_os_error()))?;
+        if !enters_cwd_as_root {
+            enter_cwd()?;
+        }
         let _ = SigSet::empty().thread_set_mask();
         let mut cause = Errno::ENOENT;
         for program in programs
