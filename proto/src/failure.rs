@@ -43,13 +43,19 @@ pub enum Detail {
     WorkingDirectory(i32),
     /// A Dockerfile or one of its steps is at fault.
     BuildFailed,
+    /// The backend takes only prebuilt images.
+    PrebuiltOnly,
+    /// The sandbox can run as no other user than its own.
+    SingleUser,
+    /// The sandbox was stopped because its files exceed its disk limit.
+    DiskLimit,
     /// This process has lost its own connection. It is never sent, because it would not be true of the receiver.
     ConnectionLost,
 }
 
 impl Detail {
     /// Every detail that is sent, with `errno` for those that have one.
-    fn all(errno: i32) -> [Self; 10] {
+    fn all(errno: i32) -> [Self; 13] {
         [
             Self::UnknownUser,
             Self::MissingShell,
@@ -61,6 +67,9 @@ impl Detail {
             Self::File(errno),
             Self::WorkingDirectory(errno),
             Self::BuildFailed,
+            Self::PrebuiltOnly,
+            Self::SingleUser,
+            Self::DiskLimit,
         ]
     }
 
@@ -76,6 +85,9 @@ impl Detail {
             Self::File(_) => "file",
             Self::WorkingDirectory(_) => "working_directory",
             Self::BuildFailed => "build_failed",
+            Self::PrebuiltOnly => "prebuilt_only",
+            Self::SingleUser => "single_user",
+            Self::DiskLimit => "disk_limit",
             Self::ConnectionLost => "connection_lost",
         }
     }

@@ -108,7 +108,16 @@ impl DaemonContext {
         self.absolute_with_home(path, home.map(Path::new))
     }
 
-    pub(crate) fn absolute_with_home(&self, path: &str, home: Option<&Path>) -> PathBuf {
+    /// Like `absolute`, with `~` as the home directory of `user`.
+    pub(crate) fn absolute_for(&self, user: &User, path: &str) -> PathBuf {
+        if user.uid == self.user.uid {
+            return self.absolute(path);
+        }
+        let home = user.home.as_deref().unwrap_or("/");
+        self.absolute_with_home(path, Some(Path::new(home)))
+    }
+
+    fn absolute_with_home(&self, path: &str, home: Option<&Path>) -> PathBuf {
         if path.is_empty() {
             return self.workdir.clone();
         }
@@ -137,7 +146,7 @@ impl DaemonContext {
                 self.user.label()
             ))
             .hint("more users need --image without --mount; on `local`, see `sandboxctl doctor`, and for a pod `kubernetes.allow_root`")
-            .detail(Detail::UnknownUser))
+            .detail(Detail::SingleUser))
     }
 }
 

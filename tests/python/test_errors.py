@@ -23,11 +23,14 @@ def raised(attempt):
 def test_each_cause_has_its_own_type_and_errno(tmp_path):
     client = sandboxctl.connect()
     with client.create() as box:
-        box.exec("mkdir folder; echo a a >file; echo >secret; chmod 0 secret").check()
+        box.exec("mkfifo pipe; mkdir folder; echo a a >file; echo >secret; chmod 0 secret").check()
         for attempt, kind, number in [
             (lambda: box.read_file("absent"), errors.FileNotFound, errno.ENOENT),
             (lambda: box.list_files("absent"), errors.FileNotFound, errno.ENOENT),
             (lambda: box.download("absent", tmp_path / "copy"), errors.FileNotFound, errno.ENOENT),
+            (lambda: box.find_files("*", "absent"), errors.FileNotFound, errno.ENOENT),
+            (lambda: box.search_files("x", "absent"), errors.FileNotFound, errno.ENOENT),
+            (lambda: box.download("pipe", tmp_path / "copy"), errors.InvalidInput, errno.EINVAL),
             (lambda: box.read_file("folder"), errors.IsADirectory, errno.EISDIR),
             (lambda: box.write_file("folder", ""), errors.IsADirectory, errno.EISDIR),
             (lambda: box.write_files({"folder": ""}), errors.IsADirectory, errno.EISDIR),
@@ -44,10 +47,17 @@ def test_each_cause_has_its_own_type_and_errno(tmp_path):
             assert raised(attempt) == (kind, number, True)
         assert box.exec("nope").exit_status == errors.CommandNotFound.exit_status
         assert box.exec("./file").exit_status == errors.NotExecutable.exit_status
+        assert raised(lambda: box.exec("true", user="4242")) == (errors.SingleUser, None, False)
         box.pause()
         assert raised(lambda: box.exec("true")) == (errors.Paused, None, False)
     for attempt in [lambda: box.read_file("file"), lambda: box.exec("true"), lambda: client.get(box.id), box.renew]:
         assert raised(attempt) == (errors.SandboxNotFound, None, False)
+
+
+def test_filling_the_disk_limit_is_the_tasks_doing():
+    with sandboxctl.connect().create(disk=8 << 20) as box:
+        filling = "head -c 50000000 /dev/zero >large; sleep 4321"
+        assert raised(lambda: box.exec(filling)) == (errors.DiskLimitExceeded, None, True)
 
 
 def test_the_exit_status_is_always_a_number():

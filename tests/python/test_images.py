@@ -47,7 +47,7 @@ def test_file_calls_as_root_and_as_other_users_have_those_users_permissions(tmp_
             errors.FileAccessDenied,
         ]
         box.write_file("~/mine", "x", user="root")
-        assert box.read_file("/root/mine", user="root") == b"x"
+        assert box.exec("cat mine /root/mine", cwd="~", user="root").stdout == "xx"
 
 
 def test_an_orchestrator_names_only_the_profiles_users_even_as_root(tmp_path, home, serve):
@@ -91,6 +91,9 @@ sandbox.backend = '{backend}'
 [profile.theirs]
 builds = true
 teams = ['other']
+[profile.small]
+builds = true
+sandbox = {{ backend = 'local', disk = '1MiB' }}
 [profile.cluster]
 builds = true
 sandbox.backend = 'kubernetes'"""
@@ -120,7 +123,17 @@ sandbox.backend = 'kubernetes'"""
             client.build_image(context, **options)
     with pytest.raises(errors.PermissionDenied):
         client.create(image=image, profile="plain")
-    with pytest.raises(errors.SetupError, match="prebuilt"):
+    with pytest.raises(errors.PermissionDenied):
+        client.create(image=sandboxctl.connect().build_image(context))
+    with pytest.raises(errors.LimitExceeded, match="context"):
+        client.build_image(
+            write_tree(tmp_path / "big", {"Dockerfile": "FROM scratch", "a": bytes(2 << 20)}), profile="small"
+        )
+    if backend == "docker":
+        of_one_team = sandboxctl.connect(url, token=ctl("token", "create", "--role", "operator", "--team", "other"))
+        with pytest.raises(errors.PermissionDenied, match="tag in the engine"):
+            of_one_team.build_image(context, tag=base)
+    with pytest.raises(errors.PrebuiltOnly):
         client.build_image(context, profile="cluster")
     for text in ["FROM example.com/other", f"FROM {base}\nCOPY --from=example.com/other /a /a"]:
         with pytest.raises(errors.PermissionDenied, match="example.com/other"):

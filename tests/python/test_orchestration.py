@@ -4,6 +4,7 @@ import io
 import socket
 import subprocess
 import urllib.request
+from contextlib import closing
 
 import pytest
 import sandboxctl
@@ -26,6 +27,8 @@ def test_ranges_and_many_files_are_read_and_written():
         )
         first, absent, last = box.read_files(["first", "absent", "last"])
         assert (first, type(absent), last) == (b"1", errors.FileNotFound, b"2")
+        box.write_files({f"full/{index}": bytes(4096) for index in range(2000)})
+        assert len(box.write_files({f"first/{'x' * 2000}{index}": "" for index in range(1024)}, check=False)) == 1024
         assert "write_files" in ctl("log", box.id)
 
 
@@ -74,6 +77,25 @@ def test_another_client_finds_a_background_process_with_all_its_output():
             again.process("p999")
 
 
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_timeout_or_a_cancellation_can_spare_daemons(is_cancelled):
+    script = "setsid sh -c 'echo >/tmp/up; exec sleep 1111' & sleep 2222 & until [ -e /tmp/up ]; do :; done; echo; wait"
+    with sandboxctl.connect().create() as box:
+        if is_cancelled:
+            with closing(box.stream(script, spare_daemons=True)) as events:
+                next(events)
+        else:
+            assert box.exec(script, timeout=2, spare_daemons=True).timed_out
+
+        def running():
+            return box.exec("cat /proc/[0-9]*/cmdline").stdout
+
+        eventually(lambda: "2222" not in running())
+        assert "1111" in running()
+        eventually(box.processes)[0].kill()
+        assert "1111" not in running()
+
+
 def test_forks_have_names_and_labels_and_a_snapshot_object_starts_a_sandbox():
     client = sandboxctl.connect()
     with client.create(labels={"run": "1"}, group="team") as box:
@@ -103,6 +125,12 @@ def test_a_project_is_copied_without_its_credentials_and_its_patch_applies(tmp_p
     box.write_files({"a.txt": "new\n", "b.bin": b"\0\xff"})
     subprocess.run([*git, "apply"], input=box.diff(), check=True)
     assert ((project / "a.txt").read_text(), (project / "b.bin").read_bytes()) == ("new\n", b"\0\xff")
+    (project / ".env").rename(tmp_path / ".env")
+    first = client.create(copy=project, idempotency_key="key")
+    first.write_file("a.txt", "work")
+    with client.create(copy=project, idempotency_key="key") as again:
+        assert again.read_file("a.txt") == b"work"
+    (tmp_path / ".env").rename(project / ".env")
     box.copy(project, "second", share=[".env"])
     assert box.read_file("second/.env") == b"KEY=value"
     box.remove()
@@ -145,7 +173,7 @@ def test_an_orchestrator_narrows_the_network_and_cannot_widen_it(home, serve, we
         assert not sandboxctl.connect().get(box.id).exec(["curl", "--fail", f"http://{host}/"]).ok
 
 
-def test_default_hosts_apply_only_to_an_operator_whose_profile_allows_none(home, serve):
+def test_default_hosts_apply_only_to_an_operator_whose_profile_has_no_network(home, serve):
     configure(home, "[profile.strict]\nnetwork.allow = ['example.com']")
     orchestrator = sandboxctl.connect(serve(), token=ctl("token", "create"))
     operator = sandboxctl.connect()
@@ -156,6 +184,12 @@ def test_default_hosts_apply_only_to_an_operator_whose_profile_allows_none(home,
     ]:
         with client.create(profile=profile, default_hosts=["*"]) as box:
             assert list(box.info().allow_hosts) == expected
+            operator.get(box.id).reload()
+            assert list(box.info().allow_hosts) == expected
+    with operator.create(default_hosts=["*"]) as box:
+        configure(home, "network.allow = []")
+        box.reload()
+        assert list(box.info().allow_hosts) == []
 
 
 def test_a_directory_crosses_as_an_archive():

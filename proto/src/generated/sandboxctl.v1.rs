@@ -7297,8 +7297,8 @@ pub struct CreateRequest {
     /// The sandbox's host name. The default is its ID, or in a group, its name.
     #[prost(string, optional, tag = "34")]
     pub hostname: ::core::option::Option<::prost::alloc::string::String>,
-    /// Hosts to allow where the operator has not decided: if the caller is an operator, and the profile has neither
-    /// `network.allow` nor `network.ask`. Otherwise they are ignored. A harness passes the hosts that a task asks for.
+    /// Hosts to allow where the operator has not decided: if the caller is an operator, and the profile has no `network`
+    /// table. Otherwise they are ignored. A harness passes the hosts that a task asks for.
     #[prost(string, repeated, tag = "35")]
     pub default_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
     /// Restricts the sandbox to those of its allowed hosts that these patterns also match.

@@ -38,6 +38,10 @@ pub struct StartRequest {
     /// Shell code to run before the command, in the same shell.
     #[prost(string, tag = "11")]
     pub init: ::prost::alloc::string::String,
+    /// Whether a timeout or a dropped stream kills only the command's process group. Descendants that have left it, as
+    /// daemons do, then keep running.
+    #[prost(bool, tag = "12")]
+    pub spare_daemons: bool,
 }
 /// The size of a terminal, in characters.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

@@ -1,6 +1,6 @@
 //! Lets one file call run with the permissions of another user than the sandbox's.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use sandboxd_proto::{Failure, Result};
@@ -27,13 +27,8 @@ impl<'a> ActingUser<'a> {
 
     /// Makes a caller's path absolute. `~` is this user's home directory, as it is for a command.
     pub(super) fn absolute(&self, path: &str) -> PathBuf {
-        match &self.other {
-            Some(user) if user.uid != self.context.user.uid => {
-                let home = Path::new(user.home.as_deref().unwrap_or("/"));
-                self.context.absolute_with_home(path, Some(home))
-            }
-            _ => self.context.absolute(path),
-        }
+        let user = self.other.as_ref().unwrap_or(&self.context.user);
+        self.context.absolute_for(user, path)
     }
 
     /// Runs `work` with this user's permissions. They apply to the current thread alone, so `work` must not start a

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::blocking::Replies;
 
-/// The most text that the failure of one file carries. Its path can be as long as the request.
-const MAX_MESSAGE_BYTES: usize = 1000;
+/// The most text that the failure of one file carries. A controller takes 512 KiB for those of 1,024 files, with their hints.
+const MAX_MESSAGE_BYTES: usize = 350;
 
 pub(super) fn read(
     paths: &[String],

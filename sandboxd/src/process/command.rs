@@ -46,7 +46,7 @@ pub(super) struct Command {
 impl Command {
     pub(super) fn new(request: &StartRequest, context: &DaemonContext) -> Result<Self> {
         let user = context.resolve_user(&request.user)?;
-        let cwd = context.absolute(&request.cwd);
+        let cwd = context.absolute_for(&user, &request.cwd);
         let env = if context.bare {
             bare_environment(request, &user, context)
         } else {

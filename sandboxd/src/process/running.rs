@@ -67,6 +67,14 @@ struct State {
     exit_reported: bool,
 }
 
+/// Why a command is ended before it has exited.
+#[derive(PartialEq)]
+enum StopCause {
+    Timeout,
+    CallerGone,
+    Kill,
+}
+
 /// Owns a command's supervisor and output, and updates its [`Process`].
 pub(super) struct Driver {
     pub process: Arc<Process>,
@@ -74,6 +82,7 @@ pub(super) struct Driver {
     outputs: Outputs,
     /// When the command times out, on [`CLOCK`].
     deadline: Option<Duration>,
+    spares_daemons: bool,
     oom_kills_at_start: u64,
     /// The sandbox's task count just before the command was killed.
     tasks: Option<u32>,
@@ -130,6 +139,7 @@ impl Driver {
             supervisor,
             outputs,
             deadline,
+            spares_daemons: request.spare_daemons,
             oom_kills_at_start,
             tasks: None,
         })
@@ -254,21 +264,29 @@ impl Driver {
             supervisor,
             outputs,
             deadline,
+            spares_daemons,
             tasks,
             ..
         } = self;
         let watch = async {
             while !done(supervisor) && !supervisor.tree_empty {
-                let timed_out = tokio::select! {
+                let cause = tokio::select! {
                     biased;
                     () = supervisor.next_report() => continue,
-                    () = await_or_pend(deadline.map(|deadline| CLOCK.sleep_until(deadline))) => true,
-                    () = await_or_pend(caller.map(EventSender::closed)) => false,
-                    () = process.kill.notified() => false,
+                    () = await_or_pend(deadline.map(|deadline| CLOCK.sleep_until(deadline))) => StopCause::Timeout,
+                    () = await_or_pend(caller.map(EventSender::closed)) => StopCause::CallerGone,
+                    () = process.kill.notified() => StopCause::Kill,
                 };
                 *tasks = Some(tree::count_tasks());
-                supervisor.terminate_tree().await;
-                return timed_out;
+                if *spares_daemons && cause != StopCause::Kill && supervisor.status.is_none() {
+                    let _ = process.signal(libc::SIGKILL);
+                    while supervisor.status.is_none() && !supervisor.tree_empty {
+                        supervisor.next_report().await;
+                    }
+                } else {
+                    supervisor.terminate_tree().await;
+                }
+                return cause == StopCause::Timeout;
             }
             false
         };

@@ -46,8 +46,7 @@ impl<'a> Walk<'a> {
     ) -> Result<Self> {
         let filter = GlobFilter::new(&scope.glob)?;
         let requested = context.absolute(&scope.path);
-        let search_error =
-            |error| Failure::io(format_args!("search {}", requested.display()), error);
+        let search_error = |error| crate::files::io_failure("search", &requested)(error);
         let is_dir = fs::metadata(&requested).map_err(search_error)?.is_dir();
         let root = if filter.prefix.starts_with("~") {
             context.absolute(&filter.prefix.to_string_lossy())

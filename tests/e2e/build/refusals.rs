@@ -83,16 +83,6 @@ fn wrong_options_name_the_next_step() {
     rig.run(&[
         "image",
         "build",
-        directory,
-        "-t",
-        "x",
-        "--backend",
-        "docker",
-    ])
-    .refused(2, &["docker build"]);
-    rig.run(&[
-        "image",
-        "build",
         "base",
         "--no-cache",
         "--backend",

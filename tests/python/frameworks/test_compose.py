@@ -120,6 +120,7 @@ networks: {inner: {internal: true}}""")
         ("deploy: {replicas: 2}", "services.a.deploy.replicas"),
         ("deploy: {resources: {reservations: {devices: [{driver: nvidia}]}}}", "reservations.devices"),
         ("ports: ['53:53/udp']", "services.a.ports"),
+        ("pull_policy: never", "services.a.pull_policy"),
         ("depends_on: [a]", "cycle"),
         ("depends_on: [z]", "z, which is not a service"),
         ("mem_limit: lots", "`services.a.mem_limit` must be a size"),
@@ -143,3 +144,22 @@ def test_a_service_between_two_networks_and_an_alias_bomb_are_refused(parse):
     levels = [f"x-{level}: &l{level} [{', '.join([f'*l{level - 1}'] * 10)}]" for level in range(1, 10)]
     with pytest.raises(errors.ComposeError, match="more than 100,000 values"):
         parse("\n".join(["x-0: &l0 x", *levels]))
+
+
+def test_an_untrusted_project_gets_no_variable_or_file_of_the_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOST_KEY", "secret")
+
+    def parse(keys):
+        write_tree(tmp_path, {"compose.yaml": f"services: {{a: {{image: x, {keys}}}}}", "more.env": "A=${HOST_KEY}"})
+        variables = project_variables(tmp_path, {"DECLARED": "yes"}, trusted=False)
+        return parse_project(load([tmp_path / "compose.yaml"], variables), tmp_path, variables, [tmp_path])
+
+    assert parse("environment: [DECLARED, UNSET]").services["a"].env == {"DECLARED": "yes"}
+    for keys in ["user: $HOST_KEY", "user: '${HOST_KEY:-x}'", "environment: [HOST_KEY]", "build: {args: [HOST_KEY]}"]:
+        with pytest.raises(errors.ComposeError, match="HOST_KEY"):
+            parse(keys)
+    with pytest.raises(errors.ComposeError, match="refers to other variables"):
+        parse("env_file: more.env")
+    (tmp_path / ".env").symlink_to("/etc/os-release")
+    with pytest.raises(errors.ComposeError, match="symbolic link"):
+        parse("")

@@ -103,6 +103,7 @@ def test_globs_follow_deepagents_rules_and_give_absolute_paths(backend):
 
 def test_only_the_agents_own_mistakes_go_to_the_model(backend):
     assert backend.read("/absent").error == "File '/absent': file_not_found"
+    assert "/absent" in backend.grep("x", "/absent").error and "/absent" in backend.glob("*", "/absent").error
     assert backend.execute("sleep 4321", timeout=1).exit_code == 124
     backend.sandbox.remove()
     for call in [lambda: backend.read("/absent"), lambda: backend.execute("true"), lambda: backend.ls("/")]:

@@ -104,7 +104,7 @@ network.allow_private = ['host.sandbox.internal:{web}']""",
     write_task(
         tasks / "sidecar",
         'artifacts = [{ source = "/tmp/page", service = "web" }]',
-        "wget -q web/page; ln -s /etc/passwd /logs/agent/leak; ln -s oracle.txt /logs/agent/alias",
+        "wget -q web/page; ln -s /etc/passwd /logs/agent/leak; mkdir /logs/agent/bin; ln -s ../oracle.txt /logs/agent/bin/alias; ln -s ../../leak /logs/agent/bin/up",
         "grep evidence /page",
         {"environment/docker-compose.yaml": compose},
     )
@@ -115,6 +115,11 @@ network.allow_private = ['host.sandbox.internal:{web}']""",
         "true",
         {"environment/docker-compose.yaml": "services: {main: {volumes: ['/etc:/in:ro']}}"},
     )
+    write_task(tasks / "keyed", "", "true", "true", {"environment/.env": "KEY=value"})
+    crashing = "services: {web: {build: ., command: sh -c 'sleep 0.1; exit 3'}}"
+    write_task(tasks / "crash", "", "true", "true", {"environment/docker-compose.yaml": crashing})
+    daemon = "setsid sleep 1111 >/dev/null 2>&1 & sleep 2222"
+    write_task(tasks / "daemon", "[agent]\ntimeout_sec = 3", daemon, "ps | grep '[s]leep 1111'")
     write_task(tasks / "broken", "", "true", "true", {"environment/Dockerfile": "FROM scratch\nCOPY absent /"})
 
     assert run_job(tmp_path, tasks, "oracle") == {
@@ -122,9 +127,12 @@ network.allow_private = ['host.sandbox.internal:{web}']""",
         "allowlist": (1, None),
         "sidecar": (1, None),
         "greedy": (None, "ComposeError"),
+        "keyed": (None, "SetupError"),
+        "crash": (None, "ServiceFailed"),
+        "daemon": (1, "AgentTimeoutError"),
         "broken": (None, "SandboxBuildFailedError"),
     }
     (trial,) = tmp_path.glob("oracle/sidecar*")
     assert next(trial.glob("artifacts/**/page")).read_text() == "evidence\n"
-    assert sorted(path.name for path in (trial / "agent").iterdir()) == ["alias", "oracle.txt"]
+    assert sorted(path.name for path in (trial / "agent").rglob("*")) == ["alias", "bin", "oracle.txt"]
     assert facts("ls") == []

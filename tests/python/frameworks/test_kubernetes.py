@@ -1,5 +1,8 @@
 """The providers on a cluster, where images must be prebuilt. `tests/run full` runs this under `tests/cluster`."""
 
+import os
+import subprocess
+
 import pytest
 import sandboxctl
 from conftest import configure, facts, write_tree
@@ -9,11 +12,15 @@ from sandboxctl.inspect_ai import SandboxctlEnvironment
 from sandboxctl.openai_agents import SandboxctlClient, SandboxctlOptions
 from test_harbor import quiet, run_job, write_task  # noqa: F401
 
+pytestmark = pytest.mark.skipif("KUBECONFIG_ADMIN" not in os.environ, reason="needs tests/cluster")
+
 IMAGE = "sandboxd-test/busybox:2"
 
 
 @pytest.fixture(autouse=True)
 def on_the_cluster(home):
+    # The test cluster's network plugin enforces no policy, so this rule keeps its pods apart instead.
+    subprocess.run(["iptables", "-A", "FORWARD", "-p", "tcp", "--syn", "-j", "DROP"], check=True)
     configure(home, "sandbox = { backend = 'kubernetes', kubernetes.allow_root = true }")
 
 

@@ -1,5 +1,6 @@
 """Extracts a tar stream as it arrives. The stream comes from a sandbox, so it is untrusted."""
 
+import errno
 import os
 import threading
 
@@ -13,6 +14,8 @@ ENTRY_OVERHEAD_BYTES = 4096
 MAX_LONG_TEXT_BYTES = 64 << 10
 MAX_TRAILER_BYTES = 64 << 10
 MAX_DEPTH = 256
+MAX_DIRECTORY_PATH_BYTES = 256 << 20
+"""The most memory that the paths of the directories may use."""
 CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 ZERO_BLOCK = bytes(_tar.BLOCK_BYTES)
 
@@ -31,6 +34,7 @@ class Extractor:
         self._prefix: bytes | None = None
         # An entry's parent must be a directory that this object created, so no symbolic link is ever followed.
         self._directories: set[bytes] = set()
+        self._directory_path_bytes = 0
         self._long_texts: dict[bytes, bytes] = {}
         # The file whose content is arriving.
         self._descriptor: int | None = None
@@ -45,14 +49,20 @@ class Extractor:
                 offset = self._parse(data)
             except (FileExistsError, ValueError, OverflowError) as error:
                 raise _invalid(str(error)) from None
+            except OSError as error:
+                if error.errno != errno.ENAMETOOLONG:
+                    raise
+                raise _unfit("it has a path that is too long for this machine", errno.ENAMETOOLONG) from None
             self._unparsed = data[offset:]
             if self._has_ended and len(self._unparsed) > MAX_TRAILER_BYTES:
                 raise _invalid("data follows its end")
 
     def finish(self) -> None:
         """Fails unless the archive was complete."""
-        if not self._has_ended or self._prefix is None:
+        if not self._has_ended:
             raise _invalid("it is incomplete")
+        if self._prefix is None:
+            raise _unfit("it is a pipe, a socket or a device", errno.EINVAL)
 
     def close(self) -> None:
         with self._lock:
@@ -106,6 +116,9 @@ class Extractor:
         elif header.kind == _tar.DIRECTORY and header.size == 0:
             if name.count(b"/") > MAX_DEPTH:
                 raise ValueError("it is nested too deeply")
+            self._directory_path_bytes += len(path)
+            if self._directory_path_bytes > MAX_DIRECTORY_PATH_BYTES:
+                raise LimitExceeded("the download has too many directories", "download it in smaller parts")
             os.mkdir(path, mode | 0o700)
             self._directories.add(path)
         elif header.kind == _tar.SYMLINK and header.size == 0 and link and path != self._root:
@@ -140,3 +153,9 @@ class Extractor:
 
 def _invalid(cause: str) -> InvalidInput:
     return InvalidInput(f"the sandbox sent an invalid archive: {cause}")
+
+
+def _unfit(cause: str, number: int) -> InvalidInput:
+    error = InvalidInput(f"cannot download the item: {cause}", "archive it in the sandbox, and download that file")
+    error.errno = number
+    return error

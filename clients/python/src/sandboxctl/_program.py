@@ -3,7 +3,7 @@
 import os
 import subprocess
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
 from typing import IO
@@ -47,9 +47,15 @@ def run(arguments: Sequence[str], purpose: str, output: IO[bytes] | None = None)
     return notices
 
 
-def pack(directory: str, options: Sequence[str], share: Sequence[str], output: IO[bytes]) -> None:
-    """Archives a directory without its credential files, warns about those, and rewinds `output`."""
+def pack(
+    directory: str,
+    options: Sequence[str],
+    share: Sequence[str],
+    on_withheld: Callable[[str], None] | None,
+    output: IO[bytes],
+) -> None:
+    """Archives a directory without its credential files, reports those, and rewinds `output`."""
     arguments = ["pack", *options, *(f"--share={shared}" for shared in share), "--", directory]
     if notices := run(arguments, f"pack {directory}", output):
-        warnings.warn(f"{directory}: {notices}", stacklevel=2)
+        (on_withheld or warnings.warn)(f"{directory}: {notices}")
     output.seek(0)

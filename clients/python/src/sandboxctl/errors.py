@@ -141,6 +141,14 @@ class UnknownUser(SetupError):
     """The sandbox has no such user or group."""
 
 
+class SingleUser(SetupError):
+    """The sandbox can run as no other user than its own, because of its backend, its profile or the host."""
+
+
+class PrebuiltOnly(SetupError):
+    """The backend cannot run an image that the controller has built."""
+
+
 class LimitExceeded(SandboxError):
     """A size limit or a quota was exceeded."""
 
@@ -191,6 +199,10 @@ class OutcomeUnknown(SandboxError):
     REASONS = ("outcome_unknown",)
 
 
+class DiskLimitExceeded(OutcomeUnknown):
+    """The sandbox was stopped during the operation, because its files exceed its disk limit."""
+
+
 class Interrupted(Disconnected, OutcomeUnknown):
     """The controller was lost while it was making a change. The message says how to find out whether it did."""
 
@@ -219,7 +231,16 @@ class ServiceFailed(SandboxError):
     REASONS = ("command_failed",)
 
 
-_TASK_ERRORS = (BuildFailed, CommandFailed, ComposeError, NoMatch, ServiceFailed, SeveralMatches, UnknownUser)
+_TASK_ERRORS = (
+    BuildFailed,
+    CommandFailed,
+    ComposeError,
+    DiskLimitExceeded,
+    NoMatch,
+    ServiceFailed,
+    SeveralMatches,
+    UnknownUser,
+)
 _GENERAL_ERRORS: list[type[SandboxError]] = [*SandboxError.__subclasses__(), CommandNotFound, NotExecutable]
 _CLASS_BY_REASON = {
     reason: error_class
@@ -235,6 +256,9 @@ _CLASS_BY_DETAIL: dict[tuple[str, str], type[SandboxError]] = {
     ("permission_denied", "file"): FileAccessDenied,
     ("permission_denied", "working_directory"): FileAccessDenied,
     ("permission_denied", "unlisted_user"): UserNotAllowed,
+    ("outcome_unknown", "disk_limit"): DiskLimitExceeded,
+    ("setup", "prebuilt_only"): PrebuiltOnly,
+    ("setup", "single_user"): SingleUser,
     ("setup", "unknown_user"): UnknownUser,
 }
 _CLASS_BY_ERRNO: dict[int | None, type[SandboxError]] = {errno.EISDIR: IsADirectory, errno.ENOTDIR: NotADirectory}

@@ -6,6 +6,9 @@ import dataclasses
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -42,6 +45,10 @@ ROOT = "root"
 """Files are copied as root, as `docker cp` does."""
 
 _image_caches: WeakKeyDictionary[asyncio.AbstractEventLoop, ImageCache] = WeakKeyDictionary()
+
+
+class RuntimeRequestError(RuntimeError):
+    """The infrastructure has failed. By this class's name, Harbor knows to retry the trial and not to grade it."""
 
 
 class SandboxctlOptions(EnvironmentOptions):
@@ -98,6 +105,7 @@ class SandboxctlEnvironment(BaseEnvironment):
             defaults,
             profile=self.options.profile or defaults.profile,
             backend=self.options.backend or defaults.backend,
+            needs_every_file=True,
         )
         project = self._project(force_build)
         cache = _image_caches.setdefault(asyncio.get_running_loop(), ImageCache())
@@ -170,11 +178,13 @@ class SandboxctlEnvironment(BaseEnvironment):
         main = self._service(None)
         if target_path.endswith("/"):
             target_path += Path(source_path).name
-        await main.sandbox.upload(source_path, main.path(target_path), user=ROOT)
+        with _as_harbor_error():
+            await main.sandbox.upload(source_path, main.path(target_path), user=ROOT)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         main = self._service(None)
-        await main.sandbox.upload(source_dir, main.path(target_dir), user=ROOT)
+        with _as_harbor_error():
+            await main.sandbox.upload(source_dir, main.path(target_dir), user=ROOT)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self.service_download_file(source_path, target_path)
@@ -193,7 +203,8 @@ class SandboxctlEnvironment(BaseEnvironment):
         await self._download(service, f"{source_dir}/.", Path(target_dir))
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
-        await self._started_stack().restrict_hosts(_restriction_of(network_policy))
+        with _as_harbor_error():
+            await self._started_stack().restrict_hosts(_restriction_of(network_policy))
 
     def _project(self, force_build: bool) -> Project:
         """Lays the task's Compose files over the `main` service, in the order that the Docker environment does."""
@@ -222,7 +233,11 @@ class SandboxctlEnvironment(BaseEnvironment):
             **legacy_log_mount_env_vars(self._mounts, host_value="source"),
         }
         overrides = env | {name: str(value) for name, value in harbor_variables.items() if value is not None}
-        variables = project_variables(directory, overrides)
+        variables = project_variables(directory, overrides, trusted=False)
+        if (directory / COMPOSE_FILE_NAME).is_symlink() and not _is_inside(
+            directory / COMPOSE_FILE_NAME, directory.parent
+        ):
+            raise errors.ComposeError(f"{COMPOSE_FILE_NAME} leads out of the task's directory", "move it into the task")
         document = load([{"services": {MAIN_SERVICE_NAME: main}}, *self._compose_files], variables)
         self._add_trial_settings(document, env)
         # A task is data from elsewhere, so it may take files only from its own directory, or from where the user says.
@@ -275,11 +290,11 @@ class SandboxctlEnvironment(BaseEnvironment):
     ) -> ExecResult:
         service = self._service(service_name)
         callback = self._output_callback()
-        decoders = {name: codecs.getincrementaldecoder("utf-8")(errors="replace") for name in ("stdout", "stderr")}
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
         async def report(output: Output) -> None:
             if callback:
-                await callback(decoders[output.stream].decode(output.data), output.stream)
+                await callback(decoder.decode(output.data), output.stream)
 
         try:
             result = await service.sandbox.exec(
@@ -288,28 +303,48 @@ class SandboxctlEnvironment(BaseEnvironment):
                 env=env,
                 user="" if user is None else str(user),
                 timeout=timeout_sec or None,
+                # On Docker too, both streams arrive as one, and an agent's servers outlive its timeout.
+                merge_output=True,
+                spare_daemons=True,
                 on_output=report,
             )
         except errors.SandboxError as error:
             if not error.caused_by_task:
-                raise
+                raise RuntimeRequestError(str(error)) from error
             # `docker exec` also reports a missing directory or user as the command's own failure.
-            return ExecResult(stderr=f"{error}\n", return_code=errors.NotExecutable.exit_status)
+            return ExecResult(stdout=f"{error.stdout}{error}\n", return_code=errors.NotExecutable.exit_status)
         if result.oom_killed:
             self.logger.warning("A process in the service %s was killed at its memory limit", service.service.name)
         for refusal in result.refusals:
             self.logger.debug("Network: %s", refusal)
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
-        return ExecResult(stdout=result.stdout or None, stderr=result.stderr or None, return_code=result.exit_status)
+        return ExecResult(stdout=result.stdout or None, return_code=result.exit_status)
 
     async def _download(self, service_name: str | None, source: str, target: Path) -> None:
         service = self._service(service_name)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".sandboxctl-", dir=target.parent) as staging:
             staged = Path(staging, "item")
-            await service.sandbox.download(service.path(source), staged, user=ROOT)
-            await asyncio.to_thread(_merge, staged, target)
+            with _as_harbor_error():
+                await service.sandbox.download(service.path(source), staged, user=ROOT)
+            dropped = await asyncio.to_thread(lambda: list(_merge(staged, target, depth=0)))
+        if dropped:
+            self.logger.warning("Dropped %d links that lead out of %s, such as %r", len(dropped), source, dropped[0])
+
+
+@contextmanager
+def _as_harbor_error() -> Iterator[None]:
+    try:
+        yield
+    except errors.SandboxError as error:
+        if error.caused_by_task:
+            raise
+        raise RuntimeRequestError(str(error)) from error
+
+
+def _is_inside(path: Path, directory: Path) -> bool:
+    return path.resolve().is_relative_to(directory)
 
 
 def _hosts_of(policy: NetworkPolicy) -> list[str]:
@@ -322,13 +357,20 @@ def _restriction_of(policy: NetworkPolicy) -> list[str] | None:
     return None if policy.network_mode == NetworkMode.PUBLIC else _hosts_of(policy)
 
 
-def _merge(source: Path, target: Path) -> None:
-    """Moves a download over what `target` has. Drops each link that could lead out of its directory, because Harbor
-    reads these files on the host."""
-    if source.is_symlink():
-        link = source.readlink()
-        if link.is_absolute() or ".." in link.parts:
-            return
+def _stays_inside(link: Path, depth: int) -> bool:
+    """For a link that is `depth` levels below the top of a download. A `..` after a name could follow another link."""
+    names = list(dropwhile(lambda part: part == "..", link.parts))
+    return not link.is_absolute() and ".." not in names and len(link.parts) - len(names) < depth
+
+
+def _merge(source: Path, target: Path, depth: int) -> Iterator[str]:
+    """Moves a download over what `target` has.
+
+    Harbor reads these files on the host, so each link that could lead out of the download is yielded instead.
+    """
+    if source.is_symlink() and not _stays_inside(source.readlink(), depth):
+        yield str(target)
+        return
     is_directory = source.is_dir() and not source.is_symlink()
     if target.is_symlink() or (is_directory and target.is_file()):
         target.unlink()
@@ -339,4 +381,4 @@ def _merge(source: Path, target: Path) -> None:
         return
     target.mkdir(exist_ok=True)
     for child in source.iterdir():
-        _merge(child, target / child.name)
+        yield from _merge(child, target / child.name, depth + 1)

@@ -186,7 +186,13 @@ class SandboxctlEnvironment(SandboxEnvironment):
         with _inspect_errors():
             try:
                 result = await self.sandbox.exec(
-                    cmd, input=input, cwd=self._service.path(cwd), env=env, user=user or "", timeout=timeout or None
+                    cmd,
+                    input=input,
+                    cwd=self._service.path(cwd),
+                    env=env,
+                    user=user or "",
+                    timeout=timeout or None,
+                    spare_daemons=True,
                 )
             except errors.SandboxError as error:
                 if error.errno is None or not error.caused_by_task:
@@ -248,19 +254,24 @@ class SandboxctlEnvironment(SandboxEnvironment):
 
 @contextmanager
 def _inspect_errors(file: str | None = None) -> Iterator[None]:
-    """Converts to the errors that Inspect shows to a model. A lost controller stays as it is, and fails the sample."""
+    """Converts to the errors that Inspect shows to a model. Any other stays as it is, and fails the sample."""
     try:
         yield
-    except (errors.UnknownUser, errors.UserNotAllowed) as error:
+    except (errors.SingleUser, errors.UnknownUser, errors.UserNotAllowed) as error:
         raise SandboxUserUnsupportedError(str(error)) from error
     except errors.SandboxError as error:
         if error.errno is not None and error.caused_by_task:
             raise OSError(error.errno, os.strerror(error.errno), file) from error
-        if isinstance(error, errors.Disconnected | errors.InvalidInput):
-            raise
-        if isinstance(error.__cause__, errors.Disconnected):
-            raise
-        raise SandboxUnavailableError(str(error)) from error
+        if _is_sandbox_gone(error):
+            raise SandboxUnavailableError(str(error)) from error
+        raise
+
+
+def _is_sandbox_gone(error: errors.SandboxError) -> bool:
+    """Whether the sandbox was removed or has stopped, while the controller itself still works."""
+    if isinstance(error, errors.Disconnected) or isinstance(error.__cause__, errors.Disconnected):
+        return False
+    return isinstance(error, errors.OutcomeUnknown | errors.SandboxNotFound)
 
 
 def _refuse_nul(*texts: str) -> None:

@@ -205,7 +205,12 @@ class SandboxctlSession(BaseSandboxSession):
         deadline = time.monotonic() + wait_ms / 1000
         try:
             while process.exit is None and (remaining := deadline - time.monotonic()) > 0:
+                dropped_before = process.dropped_bytes
                 output.append(await process.read(wait=remaining))
+                if process.dropped_bytes > dropped_before:
+                    output.append(
+                        b"\n[%d bytes of the output above were dropped]\n" % (process.dropped_bytes - dropped_before)
+                    )
         except errors.SandboxError as error:
             raise ExecTransportError(command=[process.command], cause=error, message=str(error)) from error
         text, token_count = truncate_text_by_tokens(output.getvalue().decode(errors="replace"), max_tokens)

@@ -44,11 +44,6 @@ impl NetworkSettings {
         self.allow.iter().chain(&self.allow_private)
     }
 
-    /// Whether the operator has said which public hosts may be reached.
-    pub fn has_host_policy(&self) -> bool {
-        self.cluster || self.ask || !self.allow.is_empty()
-    }
-
     pub fn remove_hosts(&mut self, hosts: &[HostPattern]) {
         let is_kept = |listed: &HostPattern| !hosts.iter().any(|host| host.names(listed));
         self.allow.retain(is_kept);

@@ -12,7 +12,7 @@ use super::{
     network, values,
 };
 
-/// The start of the name that the controller gives to an image that is built without a tag. No registry can have this
+/// The start of the name that the controller gives to an orchestrator's build. No registry can have this
 /// host name, so such a name never stands for anything else.
 pub const BUILT_IMAGE_PREFIX: &str = "sandboxctl.invalid/built:";
 pub(super) const DEFAULT_MAX_SANDBOXES: usize = 1000;

@@ -36,11 +36,7 @@ pub fn granted_default_hosts(
     hosts: &[String],
 ) -> Result<Vec<String>> {
     parse_hosts(hosts)?;
-    let has_policy = profile
-        .network
-        .as_ref()
-        .is_some_and(NetworkSettings::has_host_policy);
-    if has_policy || principal.role < Role::Operator {
+    if profile.network.is_some() || principal.role < Role::Operator {
         return Ok(Vec::new());
     }
     Ok(hosts.to_vec())

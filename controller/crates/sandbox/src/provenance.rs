@@ -29,6 +29,8 @@ pub(crate) struct Overrides {
     pub mode: Option<String>,
     pub allow_hosts: Vec<String>,
     pub allow_private: Vec<String>,
+    /// Allowed for as long as the profile has no `network` table.
+    default_hosts: Vec<String>,
     /// The hosts that `update` has removed, which stay so even if the profile lists them.
     pub removed_hosts: Vec<HostPattern>,
     pub allow_rules: Vec<String>,
@@ -54,6 +56,7 @@ impl Overrides {
             mode,
             allow_hosts,
             allow_private,
+            default_hosts,
             image,
             languages,
             backend,
@@ -72,7 +75,6 @@ impl Overrides {
             labels: _,
             group: _,
             only_hosts: _,
-            default_hosts: _,
             hostname: _,
             memory_scope: _,
             if_absent: _,
@@ -94,6 +96,7 @@ impl Overrides {
             mode,
             allow_hosts,
             allow_private,
+            default_hosts,
             removed_hosts: Vec::new(),
             allow_rules: Vec::new(),
             image,
@@ -174,6 +177,7 @@ impl Overrides {
             mode,
             allow_hosts,
             allow_private,
+            default_hosts,
             removed_hosts: _,
             allow_rules: _,
             image,
@@ -195,6 +199,7 @@ impl Overrides {
             mode,
             allow_hosts,
             allow_private,
+            default_hosts,
             image,
             languages,
             backend,
@@ -246,6 +251,7 @@ impl Spec {
         let overrides = &mut self.provenance.overrides;
         overrides.allow_hosts.retain(is_kept);
         overrides.allow_private.retain(is_kept);
+        overrides.default_hosts.retain(is_kept);
         for host in hosts {
             push_if_absent(&mut overrides.removed_hosts, host.clone());
         }

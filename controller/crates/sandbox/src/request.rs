@@ -6,7 +6,11 @@ use sandboxctl_config::{
     BackendName, DurationSetting, Mode, Options, Permissions, Profile, SandboxSettings,
     parse_choice,
 };
-use sandboxctl_host::{net::Net, principal::Principal, progress::ProgressReporter};
+use sandboxctl_host::{
+    net::Net,
+    principal::{Principal, Role},
+    progress::ProgressReporter,
+};
 use sandboxd_proto::{Detail, Failure, Reason, Result, controller::CreateRequest};
 
 use crate::{
@@ -92,7 +96,10 @@ impl SandboxRequest {
     ) -> Result<Self> {
         rights::check(principal, &request, &profile)?;
         let default_hosts = granted_default_hosts(principal, &profile, &request.default_hosts)?;
-        request.allow_hosts.extend(default_hosts);
+        // A reload grants them again with the controller's own rights, so only an operator's are recorded.
+        if principal.role < Role::Operator {
+            request.default_hosts.clear();
+        }
         validator.validate_profile(&profile)?;
         let overrides = Overrides::from_request(&request);
         // No `..`, so that a new option cannot be ignored silently.
@@ -116,7 +123,7 @@ impl SandboxRequest {
             ephemeral,
             trial,
             host_env,
-            // `allow_hosts` now has those that are granted.
+            // Those that are granted are already known.
             default_hosts: _,
             // `overrides` applies these.
             backend: _,
@@ -183,6 +190,7 @@ impl SandboxRequest {
             };
         }
         let mut network = profile.network.unwrap_or_default();
+        network.allow.extend(parse_hosts(&default_hosts)?);
         network.allow.extend(parse_hosts(&allow_hosts)?);
         network.allow_private.extend(parse_hosts(&allow_private)?);
         let only_hosts = match only_hosts {

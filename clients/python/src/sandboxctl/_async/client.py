@@ -114,7 +114,7 @@ class Client(Images):
         `backend`, `pull`, `mode`, `allow_hosts`, `allow_private`, `repo` and `mount` require the operator role. So do
         `image`, `user` and `group`, unless the profile's `images`, `users` and `groups` allow them.
 
-        `default_hosts` are allowed only for an operator, and only if the profile allows no host itself. `only_hosts`
+        `default_hosts` are allowed only for an operator, and only if the profile has no `network` table. `only_hosts`
         narrows the allowed hosts, as in `Sandbox.restrict_hosts`.
         """
         if copy and (mount or repo):
@@ -160,39 +160,43 @@ class Client(Images):
             share=() if copy else share,
             host_env=self._connection.target.host_env(),
         )
-        result = await self._create(request, on_progress)
-        self._connection.leases.hold(result.ready)
-        sandbox = Sandbox(self._connection, result.ready, is_own=not result.found_by_name)
-        if result.HasField("image_config_json"):
-            sandbox.image_config = json.loads(result.image_config_json)
-        if copy and not result.found_by_name:
-            try:
-                await sandbox.copy(copy, result.ready.workspace, share=share)
-            except BaseException:
-                with contextlib.suppress(errors.SandboxError):
-                    await sandbox.remove()
-                raise
-        return sandbox
-
-    async def _create(
-        self, request: sandbox_pb2.CreateRequest, on_progress: Callable[[Progress], None] | None
-    ) -> sandbox_pb2.CreateResponse:
-        result: sandbox_pb2.CreateResponse | None = None
+        request.provisional = bool(copy)
+        sandbox = None
         cause = None
         responses = self._connection.stream(self._connection.sandboxes.Create, request, retry=Retry.ALWAYS)
         try:
             async with aclosing(responses):
                 async for response in responses:
                     if response.HasField("ready"):
-                        result = response
+                        sandbox = self._adopt(response)
+                        if copy and not response.existed:
+                            await self._fill(sandbox, copy, share)
                     elif on_progress:
                         on_progress(response.progress)
         except errors.Disconnected as error:
+            sandbox = None
             cause = error
-        if result is None:
+        if sandbox is None:
             hint = f"repeat the call with idempotency_key={request.idempotency_key!r} to get it in either case"
             raise errors.interrupted("the sandbox may or may not have been created", hint) from cause
-        return result
+        return sandbox
+
+    def _adopt(self, response: sandbox_pb2.CreateResponse) -> Sandbox:
+        self._connection.leases.hold(response.ready)
+        sandbox = Sandbox(self._connection, response.ready, is_own=not response.found_by_name)
+        if response.HasField("image_config_json"):
+            sandbox.image_config = json.loads(response.image_config_json)
+        return sandbox
+
+    async def _fill(self, sandbox: Sandbox, directory: StrPath, share: Sequence[str]) -> None:
+        """Copies a project into a provisional sandbox, which the controller removes unless it is then kept."""
+        try:
+            await sandbox.copy(directory, sandbox.created_as.workspace, share=share)
+        except BaseException:
+            with contextlib.suppress(errors.SandboxError):
+                await sandbox.remove()
+            raise
+        await self._connection.call(self._connection.sandboxes.Keep, sandbox_pb2.KeepRequest(sandbox=sandbox.id))
 
     async def get(self, sandbox: str) -> Sandbox:
         """Returns an existing sandbox by name or ID.

@@ -39,18 +39,28 @@ class Commands:
         user: str = "",
         input: str | bytes | None = None,
         merge_output: bool = False,
+        spare_daemons: bool = False,
         on_output: OutputCallback | None = None,
     ) -> ExecResult:
         """Runs a command, and returns its exit status and output.
 
-        A timeout kills the command and all its descendants. With `merge_output`, standard error goes to standard output,
-        in the order written. An error that cuts the command short has the output so far, in `stdout` and `stderr`.
+        A timeout or a cancellation kills the command and all its descendants, or with `spare_daemons` only its process
+        group. With `merge_output`, standard error goes to standard output, in the order written.
+
+        An error that cuts the command short has the output so far, in `stdout` and `stderr`.
 
         Where a script would exit with 127 or 126, a list of arguments raises `CommandNotFound` or `NotExecutable`.
         """
         buffers = {"stdout": OutputBuffer(), "stderr": OutputBuffer()}
         events = self.stream(
-            command, timeout=timeout, cwd=cwd, env=env, user=user, input=input, merge_output=merge_output
+            command,
+            timeout=timeout,
+            cwd=cwd,
+            env=env,
+            user=user,
+            input=input,
+            merge_output=merge_output,
+            spare_daemons=spare_daemons,
         )
         try:
             async with aclosing(events):
@@ -77,10 +87,18 @@ class Commands:
         user: str = "",
         input: str | bytes | None = None,
         merge_output: bool = False,
+        spare_daemons: bool = False,
     ) -> AsyncGenerator[Output | Exit, None]:
         """Like `exec`, but yields output as it arrives, then one `Exit`. Closing the generator kills the command."""
         request = self._exec_request(
-            command, timeout, env, cwd=cwd, user=user, stdin=input is not None, merge_output=merge_output
+            command,
+            timeout,
+            env,
+            cwd=cwd,
+            user=user,
+            stdin=input is not None,
+            merge_output=merge_output,
+            spare_daemons=spare_daemons,
         )
         process = None
         status = None

@@ -32,8 +32,8 @@ Content = str | bytes
 class Files:
     """The file methods of `Sandbox`.
 
-    Paths in the sandbox are absolute, or relative to its working directory. With `user`, a call has that user's
-    permissions, and the files that it creates belong to that user.
+    Paths in the sandbox are absolute, or relative to its working directory. A call that takes `user` has
+    that user's permissions, and the files that it creates belong to that user.
     """
 
     _connection: Connection

@@ -37,6 +37,7 @@ class Images:
         allow_hosts: Sequence[str] = (),
         default_hosts: Sequence[str] = (),
         share: Sequence[str] = (),
+        on_withheld: Callable[[str], None] | None = None,
         no_cache: bool = False,
         pull: bool = False,
         timeout: float | None = None,
@@ -46,6 +47,7 @@ class Images:
 
         `dockerfile` is relative to `directory`. The image is for the backend that `create` would use with `profile`.
         An orchestrator needs a profile with `builds = true`, and cannot pass `tag`, `backend`, `allow_hosts` or `pull`.
+        `share` and `on_withheld` are as in `Sandbox.copy`.
         `on_output` gets the build's log, which is untrusted. A step that fails raises `BuildFailed`.
         """
         require_lists(allow_hosts=allow_hosts, default_hosts=default_hosts, share=share)
@@ -67,7 +69,8 @@ class Images:
         )
         log = OutputBuffer()
         with tempfile.TemporaryFile() as context:
-            await io.run_blocking(_program.pack, os.fspath(directory), [f"--dockerfile={dockerfile}"], share, context)
+            selection = [f"--dockerfile={dockerfile}"]
+            await io.run_blocking(_program.pack, os.fspath(directory), selection, share, on_withheld, context)
             requests = io.request_stream(_build_requests(options, context))
             try:
                 async with aclosing(self._connection.stream(self._connection.builds.Build, requests)) as responses:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from io import BytesIO
 from pathlib import Path, PurePosixPath
@@ -49,17 +49,19 @@ class Transfers:
         path: StrPath = ".",
         *,
         share: Sequence[str] = (),
+        on_withheld: Callable[[str], None] | None = None,
         include_ignored: bool = False,
         user: str = "",
     ) -> None:
         """Copies a project into the directory `path`, as `--copy` does. This needs the `sandboxctl` program.
 
-        What git ignores is left out, and credential files are withheld with a warning, unless `share` lists them.
+        What git ignores is left out, and credential files are withheld unless `share` lists them. A warning names
+        those, or `on_withheld` gets its text.
         """
         require_lists(share=share)
         options = ["--no-ignore"] if include_ignored else []
         with tempfile.TemporaryFile() as archive:
-            await io.run_blocking(_program.pack, os.fspath(directory), options, share, archive)
+            await io.run_blocking(_program.pack, os.fspath(directory), options, share, on_withheld, archive)
             await self.upload_archive(archive, path, user=user)
 
     async def upload_archive(self, archive: IO[bytes], path: StrPath = ".", *, user: str = "") -> None:

@@ -1,7 +1,6 @@
 """Builds each of a run's images once, however many samples ask for it at the same time."""
 
 import asyncio
-import logging
 from collections.abc import Hashable
 
 from .. import aio, errors
@@ -9,8 +8,6 @@ from .services import Build, Project, Service
 from .settings import Settings
 
 LOG_LINES_IN_ERROR = 20
-
-logger = logging.getLogger("sandboxctl")
 
 
 class ImageCache:
@@ -41,8 +38,9 @@ class ImageCache:
         try:
             # A sample that is cancelled must not cancel the build for the others.
             return await asyncio.shield(task)
-        except errors.SandboxError as error:
-            if not error.caused_by_task and self._builds.get(key) is task:
+        except errors.SandboxError:
+            # Even a failed step may succeed next time, as when it downloads packages.
+            if self._builds.get(key) is task:
                 del self._builds[key]
             raise
 
@@ -61,6 +59,7 @@ async def _build(build: Build, prebuilt: str | None, settings: Settings) -> str:
                 profile=settings.profile,
                 backend=settings.backend,
                 share=settings.shared_in(build.context),
+                on_withheld=settings.report_withheld,
                 default_hosts=["*"],
             )
     except errors.BuildFailed as error:
@@ -68,9 +67,7 @@ async def _build(build: Build, prebuilt: str | None, settings: Settings) -> str:
         printable = "".join(character if character.isprintable() or character == "\n" else " " for character in log)
         error.message = f"cannot build {build.dockerfile}: {error.message}\n{printable}".rstrip()
         raise
-    except (errors.SetupError, errors.PermissionDenied) as error:
+    except errors.PrebuiltOnly:
         if not prebuilt:
             raise
-        # Compose itself uses a service's `image` if it exists, even when the service also has `build`.
-        logger.warning("Using the image %s, because it cannot be built here: %s", prebuilt, error)
         return prebuilt

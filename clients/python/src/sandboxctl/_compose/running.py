@@ -5,6 +5,7 @@ import contextlib
 import posixpath
 import re
 import tarfile
+import time
 from io import BytesIO
 
 from .. import errors
@@ -19,6 +20,8 @@ from .volumes import Volume
 KEEP_ALIVE_COMMANDS = ("tail -f /dev/null", "sleep infinity")
 """These only keep a container from stopping, which a sandbox does not do."""
 ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+SETTLE_SECONDS = 1
+"""About as long as Docker Compose takes from starting a container to the first command in it."""
 MAX_RESTART_DELAY_SECONDS = 10
 OUTPUT_CHARACTERS_IN_ERROR = 2000
 
@@ -39,6 +42,7 @@ class RunningService:
         self.forwards: dict[int, Forward] = {}
         self._command = self._resolve_command()
         self._process: Process | None = None
+        self._settled_at = 0.0
         self._restarter: asyncio.Task[None] | None = None
 
     def path(self, path: str | None) -> str:
@@ -60,6 +64,7 @@ class RunningService:
             self._process = await self._spawn()
         except (errors.CommandNotFound, errors.NotExecutable) as error:
             raise self._failure(f"cannot start: {error.message}") from None
+        self._settled_at = time.monotonic() + SETTLE_SECONDS
         if self.service.restart not in ("no", "false"):
             self._restarter = asyncio.create_task(self._restart_on_exit(self._process))
 
@@ -80,6 +85,14 @@ class RunningService:
     async def wait_until_completed(self) -> None:
         if self._process:
             self._check_result(await (await self.sandbox.process(self._process.id)).wait())
+
+    async def wait_until_settled(self) -> None:
+        """Without a health check, only time shows whether a command fails at once, or lets it finish its setup."""
+        if self._process and not self.health_check.command:
+            with contextlib.suppress(errors.TimedOut):
+                remaining = self._settled_at - time.monotonic()
+                await (await self.sandbox.process(self._process.id)).wait(timeout=max(remaining, 0))
+        await self.check_not_failed()
 
     async def check_not_failed(self) -> None:
         if self._process and not self._restarter:
@@ -142,7 +155,14 @@ class RunningService:
             await self._ensure_directory(volume, user)
         elif volume.source.is_dir():
             share = settings.shared_in(volume.source)
-            await self.sandbox.copy(volume.source, volume.target, share=share, include_ignored=True, user=user)
+            await self.sandbox.copy(
+                volume.source,
+                volume.target,
+                share=share,
+                on_withheld=settings.report_withheld,
+                include_ignored=True,
+                user=user,
+            )
         else:
             await self.sandbox.upload(volume.source, volume.target, user=user)
 

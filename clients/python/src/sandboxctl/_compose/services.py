@@ -29,6 +29,7 @@ KEYS_WITHOUT_EFFECT = (
 CAPABILITIES = {"CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"}
 """What root has in a sandbox."""
 CONDITIONS = ("service_started", "service_healthy", "service_completed_successfully")
+PULL_POLICIES = (None, "always", "build", "if_not_present", "missing")
 RESTART_POLICIES = ("no", "false", "always", "unless-stopped", "on-failure")
 
 
@@ -100,7 +101,7 @@ def parse_project(
         volume.ignore("labels")
         volume.finish()
     parser = _ServiceParser(directory, variables, roots)
-    active_profiles = set(variables.get("COMPOSE_PROFILES", "").split(","))
+    active_profiles = set((os.environ.get("COMPOSE_PROFILES") or variables.get("COMPOSE_PROFILES", "")).split(","))
     services = {}
     for name, fields in top.children("services").items():
         profiles = fields.texts("profiles")
@@ -129,6 +130,8 @@ class _ServiceParser:
         fields.ignore(*KEYS_WITHOUT_EFFECT)
         _check_privileges(fields)
         pull_policy = fields.text("pull_policy")
+        if pull_policy not in PULL_POLICIES and not (pull_policy == "never" and fields.has("build")):
+            fields.refuse("pull_policy", f"it is {pull_policy!r}, and a missing image is always pulled")
         restart = fields.text("restart") or "no"
         if restart not in RESTART_POLICIES:
             fields.refuse("restart", f"it is {restart!r}", "use no, always, unless-stopped or on-failure")
@@ -184,7 +187,7 @@ class _ServiceParser:
             entry = Fields({"path": item} if isinstance(item, str) else item, fields.name_of("env_file"))
             path = self._resolve(fields, "env_file", entry.text("path") or "")
             if entry.flag("required") is not False or path.exists():
-                env |= read_env_file(path)
+                env |= read_env_file(path, expands=self._roots is None)
             entry.finish()
         return env
 

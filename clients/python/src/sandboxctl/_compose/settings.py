@@ -1,7 +1,14 @@
-"""The choices of the person who runs a harness. A task's own files can never make them."""
+"""The choices of the person who runs a harness, which a Compose file cannot make."""
 
+import logging
 import os
 from dataclasses import dataclass
+
+from ..errors import SetupError
+
+SHARE_HINT = "if the task needs these files, list them in SANDBOXCTL_SHARE"
+
+logger = logging.getLogger("sandboxctl")
 
 
 @dataclass(frozen=True)
@@ -10,6 +17,8 @@ class Settings:
     backend: str | None = None
     share: tuple[str, ...] = ()
     """Credential files that a build context or a volume includes nonetheless, relative to its directory."""
+    needs_every_file: bool = False
+    """Whether those directories hold only what the task is meant to have, so that it cannot run without a file."""
 
     @staticmethod
     def from_environment() -> "Settings":
@@ -22,3 +31,8 @@ class Settings:
     def shared_in(self, directory: os.PathLike[str]) -> list[str]:
         """One list serves all of a run's directories, so each gets only the files that it has."""
         return [path for path in self.share if os.path.lexists(os.path.join(directory, path))]
+
+    def report_withheld(self, notice: str) -> None:
+        if self.needs_every_file:
+            raise SetupError(notice, SHARE_HINT)
+        logger.warning("%s (hint: %s)", notice, SHARE_HINT)

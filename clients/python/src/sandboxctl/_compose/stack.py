@@ -118,7 +118,7 @@ class Stack:
             healthy[name].set()
 
         await _all_or_cancel(start(name, running) for name, running in self.services.items())
-        await _all_or_cancel(running.check_not_failed() for running in self.services.values())
+        await _all_or_cancel(running.wait_until_settled() for running in self.services.values())
 
     def _require_health_check(self, name: str, dependency: str) -> None:
         if not self.services[dependency].health_check.command:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from dotenv import dotenv_values
 
@@ -33,21 +34,40 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
     return "".join([*parts, text[position:]])
 
 
-def project_variables(directory: Path, overrides: Mapping[str, str]) -> dict[str, str]:
-    """The variables that Compose would substitute: those of the project's `.env`, then of this process."""
+def project_variables(directory: Path, overrides: Mapping[str, str], *, trusted: bool = True) -> dict[str, str]:
+    """The variables to substitute: those of the project's `.env`, and if the project is `trusted`, of this process."""
     env_file = directory / ".env"
-    return {**(read_env_file(env_file) if env_file.is_file() else {}), **os.environ, **overrides}
+    if not trusted and env_file.is_symlink():
+        raise ComposeError(f"{env_file} is a symbolic link", "replace it with a file")
+    own = read_env_file(env_file, expands=trusted) if env_file.is_file() else {}
+    return {**own, **os.environ, **overrides} if trusted else UntrustedVariables({**own, **overrides})
 
 
-def read_env_file(path: Path) -> dict[str, str]:
+class UntrustedVariables(dict[str, str]):
+    """Refuses a variable that only this process has, which may be a secret. To leave it empty would change the task."""
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        if name not in self and name in os.environ:
+            raise ComposeError(
+                f"the task uses the variable {name} of this machine, and has not declared it",
+                "add it to `[environment.env]` in task.toml",
+            )
+        return super().get(name, default)
+
+
+def read_env_file(path: Path, *, expands: bool) -> dict[str, str]:
+    """With `expands`, a value can refer to the variables of this process."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            values = dotenv_values(stream=file)
+            values = dotenv_values(stream=file, interpolate=expands)
     except OSError as error:
         raise ComposeError(f"cannot read {path}: {error.strerror}", "check the path in `env_file`") from None
     except UnicodeDecodeError:
         raise ComposeError(f"{path} is not UTF-8 text", "save it as UTF-8") from None
-    return {name: value for name, value in values.items() if value is not None}
+    pairs = {name: value for name, value in values.items() if value is not None}
+    if not expands and any("${" in value for value in pairs.values()):
+        raise ComposeError(f"{path} refers to other variables", "write their values out, or use `environment`")
+    return pairs
 
 
 def _closing_brace(text: str, start: int) -> int:

@@ -31,7 +31,7 @@ pub(crate) struct Build {
 }
 
 #[derive(Args, Default, PartialEq)]
-#[command(next_help_heading = "Options of the local backend")]
+#[command(next_help_heading = "Options for a directory, or for the local backend")]
 pub(crate) struct LocalBuild {
     /// Stage to build [default: the last]
     #[arg(long, value_name = "STAGE")]

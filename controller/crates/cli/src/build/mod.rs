@@ -85,6 +85,11 @@ pub(crate) async fn run(target: &Target, backends: &Backends, args: Build) -> Re
         });
     }
     let client = target.connect().await?;
+    if backend.as_deref() == Some("docker") && client.status.api_level < 1 {
+        return Err(Reason::Setup
+            .because("the controller is too old to build a directory for Docker")
+            .hint("upgrade it, and restart it with `sandboxctl stop`"));
+    }
     let options = BuildOptions {
         dockerfile,
         tag: tag.clone(),

@@ -65,8 +65,8 @@ impl Service {
 }
 
 impl FileCall {
-    /// Notes that the call reads only a range of a file.
-    pub(super) fn set_ranged(&mut self) {
+    /// Notes that the call is for a range or for several files.
+    pub(super) fn require_file_options(&mut self) {
         self.needs_file_options = true;
     }
 
@@ -133,7 +133,9 @@ fn check_daemon(daemon: &Daemon, needs_file_options: bool) -> Result<()> {
         return Ok(());
     }
     Err(Reason::Setup
-        .because("the sandbox's daemon is too old for a file call with a user or a range")
+        .because(
+            "the sandbox's daemon is too old for a file call with a user, a range or several files",
+        )
         .hint("create a new sandbox, or a fork of this one"))
 }
 

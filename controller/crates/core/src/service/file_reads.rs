@@ -39,7 +39,7 @@ impl Service {
             },
         )?;
         if offset > 0 || length.is_some() {
-            call.set_ranged();
+            call.require_file_options();
         }
         let read = ReadRequest {
             path,
@@ -66,7 +66,7 @@ impl Service {
     ) -> Result<ResponseStream<ReadFilesResponse>> {
         let read = request.read.unwrap_or_default();
         let paths: Vec<&str> = read.paths.iter().map(String::as_str).collect();
-        let call = self.file_call(
+        let mut call = self.file_call(
             principal,
             FileRequest {
                 operation: Operation::ReadFiles,
@@ -77,6 +77,7 @@ impl Service {
                 arguments: json!({"paths": paths}),
             },
         )?;
+        call.require_file_options();
         Ok(call.read("read", |_, daemon, responder| async move {
             let pieces =
                 with_stall_timeout(daemon.files_with_small_messages().read_many(read)).await??;

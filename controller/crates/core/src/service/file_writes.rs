@@ -62,7 +62,7 @@ impl Service {
     ) -> Result<WriteFilesResponse> {
         let write = request.write.unwrap_or_default();
         let paths: Vec<&str> = write.files.iter().map(|file| file.path.as_str()).collect();
-        let call = self.file_call(
+        let mut call = self.file_call(
             principal,
             FileRequest {
                 operation: Operation::WriteFiles,
@@ -73,6 +73,7 @@ impl Service {
                 arguments: json!({"paths": paths}),
             },
         )?;
+        call.require_file_options();
         let written = call.write(describe_writes, |_, daemon| async move {
             let response =
                 with_stall_timeout(daemon.files_with_small_messages().write_many(write)).await??;

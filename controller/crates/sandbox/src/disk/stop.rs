@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandboxctl_config::Size;
 use sandboxctl_host::{lock, principal::Principal};
-use sandboxd_proto::{Failure, Reason, Result, daemon::LayerReport};
+use sandboxd_proto::{Detail, Failure, Reason, Result, daemon::LayerReport};
 use serde_json::json;
 
 use super::{activity::Activity, pressure::Resource, release_reserve_if_full};
@@ -14,19 +14,33 @@ const ADVICE: &str = "delete files before you write more, or it is stopped again
 
 /// Completes "the sandbox was stopped because ...".
 #[derive(Clone)]
-pub(super) struct Cause(String);
+pub(super) struct Cause {
+    text: String,
+    /// The sandbox has exceeded its own limit, so the host is not at fault.
+    is_over_limit: bool,
+}
 
 impl Cause {
     pub(super) fn over_limit(size: u64, limit: u64) -> Self {
-        Self(format!(
-            "its files took {}, which is over its disk limit of {}",
-            Size(size),
-            Size(limit)
-        ))
+        Self {
+            text: format!(
+                "its files took {}, which is over its disk limit of {}",
+                Size(size),
+                Size(limit)
+            ),
+            is_over_limit: true,
+        }
+    }
+
+    fn of_host(text: String) -> Self {
+        Self {
+            text,
+            is_over_limit: false,
+        }
     }
 
     pub(super) fn not_measured(failure: &Failure) -> Self {
-        Self(format!(
+        Self::of_host(format!(
             "it has a disk limit, and its files could not be measured: {}",
             failure.message
         ))
@@ -41,7 +55,7 @@ impl Cause {
             Resource::Bytes => format!("{} left", Size(free)),
             Resource::Inodes => format!("room for {free} more files"),
         };
-        Self(match report {
+        Self::of_host(match report {
             Ok(_) => format!("it was filling the host's disk, which had {left}"),
             Err(failure) => format!(
                 "the host's disk had {left}, and the sandbox's files could not be measured: {}",
@@ -69,11 +83,11 @@ impl Sandbox {
         }
         release_reserve_if_full(&self.host.home.state);
 
-        tracing::warn!("stopping sandbox {}, because {}", self.id, cause.0);
+        tracing::warn!("stopping sandbox {}, because {}", self.id, cause.text);
         let principal = Principal::controller();
         match self
             .recorder
-            .command(&principal, "stop", &cause.0, &json!({}))
+            .command(&principal, "stop", &cause.text, &json!({}))
         {
             Ok(entry) => {
                 let outcome = stopped.as_ref().map(|()| "stopped");
@@ -86,7 +100,10 @@ impl Sandbox {
 
     /// The failure of a call that a stop for the disk has cut off.
     pub(crate) async fn disk_stop_failure(&self) -> Option<Failure> {
-        let Cause(cause) = lock(&self.disk.stop_cause).clone()?;
+        let Cause {
+            text: cause,
+            is_over_limit,
+        } = lock(&self.disk.stop_cause).clone()?;
         // There may be no room for the call's result until the stop is complete.
         drop(self.locks.daemon.lock().await);
         let name = &self.name;
@@ -94,7 +111,9 @@ impl Sandbox {
             "the sandbox {name} was stopped because {cause}; the call may have run in part"
         );
         let hint = format!("it starts again with its files on the next call; {ADVICE}");
-        Some(Reason::OutcomeUnknown.because(message).hint(hint))
+        let mut failure = Reason::OutcomeUnknown.because(message).hint(hint);
+        failure.detail = is_over_limit.then_some(Detail::DiskLimit);
+        Some(failure)
     }
 
     /// A rollback replaces the files that the stop was about.
@@ -104,7 +123,7 @@ impl Sandbox {
 
     /// The notice is left at the restart, because an interrupted call would take an earlier one.
     pub(super) fn leave_disk_notice(&self) {
-        if let Some(Cause(cause)) = lock(&self.disk.stop_cause).take() {
+        if let Some(Cause { text: cause, .. }) = lock(&self.disk.stop_cause).take() {
             self.context.set_notice(format!(
                 "the sandbox was stopped because {cause}. Its processes have ended and its files are kept: {ADVICE}"
             ));

@@ -67,6 +67,7 @@ impl Gateway {
         if url.is_some()
             && let Some(own) = self.own_sandbox_if_named(&endpoint.host)
         {
+            self.limits.allowed.wait().await;
             let pipe = own.accept_from_itself(endpoint.port).await?;
             return self
                 .forward_to_sandbox(&own, pipe, endpoint.port, request)
@@ -133,7 +134,8 @@ impl Gateway {
             .handshake(TokioIo::new(pipe))
             .await
             .map_err(failure)?;
-        let in_use = InUse::new(peer.clone());
+        // A request from another sandbox keeps this one from counting as idle, and its own must not.
+        let in_use = (peer.id != self.recorder.sandbox).then(|| InUse::new(peer.clone()));
         self.spawn(async move {
             let _in_use = in_use;
             let _ = connection.await;

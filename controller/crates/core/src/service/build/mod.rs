@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt};
 use sandboxctl_build::{Builder, Dockerfile, Plan, Runner};
-use sandboxctl_config::{self as config, Profile};
+use sandboxctl_config::{self as config, Profile, Size};
 use sandboxctl_host::principal::{Principal, Role};
 use sandboxctl_images::{Image, ImageName, SCRATCH};
 use sandboxctl_layers::{Layers, Owners, Stack};
@@ -111,7 +111,11 @@ async fn build(
     host.layers.require_overlays(&owners, false).await?;
     let bases = find_images(runner, &target, &file, profile).await?;
     let plan = Plan::new(file, bases).map_err(blame_dockerfile)?;
-    let context = receive_context(&host.layers, &owners, context).await?;
+    let max_context_bytes = match &profile.sandbox {
+        Some(settings) if runner.principal.role < Role::Operator => settings.disk,
+        _ => None,
+    };
+    let context = receive_context(&host.layers, &owners, context, max_context_bytes).await?;
 
     let builder = Builder {
         layers: &host.layers,
@@ -153,7 +157,13 @@ async fn find_images(
             let action = format!("build on {name}, which the profile's `images` does not list");
             runner.principal.require_role(Role::Operator, &action)?;
         }
-        let image = target.find_base(name).await?;
+        let image = target
+            .find_base(name)
+            .await
+            .map_err(|failure| match failure.reason {
+                Reason::InvalidInput => blame_dockerfile(failure),
+                _ => failure,
+            })?;
         require_architecture(name, &image.config.architecture, architecture)?;
         images.insert(name.to_owned(), image);
     }
@@ -177,7 +187,9 @@ async fn receive_context(
     layers: &Arc<Layers>,
     owners: &Owners,
     mut requests: impl Stream<Item = Result<BuildRequest>> + Unpin,
+    max_bytes: Option<Size>,
 ) -> Result<Stack> {
+    let mut received_bytes = 0;
     let layer = layers.create(owners)?;
     let mut helper = layers
         .start(owners, Work::ExtractContext(layer.top().into()))
@@ -190,6 +202,16 @@ async fn receive_context(
             .and_then(|request| request.step)
         {
             Some(Step::Context(chunk)) => {
+                received_bytes += chunk.len() as u64;
+                if let Some(limit) = max_bytes
+                    && received_bytes > limit.0
+                {
+                    return Err(Reason::LimitExceeded
+                        .because(format!(
+                            "the build's context is larger than the profile's disk limit of {limit}"
+                        ))
+                        .hint("list what the build does not need in .dockerignore"));
+                }
                 // A helper that has stopped reading says why in its report.
                 if input.write_all(&chunk).await.is_err() {
                     break;

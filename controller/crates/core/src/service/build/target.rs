@@ -5,11 +5,11 @@
 
 use futures_util::StreamExt;
 use sandboxctl_config::{BUILT_IMAGE_PREFIX, BackendName, Profile, parse_choice};
-use sandboxctl_host::progress::ProgressReporter;
+use sandboxctl_host::{principal::Role, progress::ProgressReporter};
 use sandboxctl_images::{Image, ImageRequest, Images, SCRATCH};
 use sandboxctl_sandbox::backend::{HostEnv, ImageBuilder};
 use sandboxd_proto::{
-    Reason, Result,
+    Detail, Reason, Result,
     controller::{BuildOptions, build_response::Event},
 };
 use tokio::sync::mpsc;
@@ -19,6 +19,9 @@ use super::{response, runner::SandboxRunner};
 
 /// The start of the name under which the store keeps its copy of an engine's image. The rest is the engine's ID.
 const ENGINE_COPY_PREFIX: &str = "sandboxctl.invalid/base:";
+
+/// An operator's image may hold shared credentials, so its name is not one that `builds` lets an orchestrator use.
+const OPERATOR_BUILD_PREFIX: &str = "sandboxctl.invalid/built-by-operator:";
 
 pub(super) struct BuildTarget<'a> {
     runner: &'a SandboxRunner,
@@ -50,13 +53,19 @@ impl<'a> BuildTarget<'a> {
             }
             Some(name) => parse_choice("backend", name)?,
         };
+        if backend == BackendName::Docker && !options.tag.is_empty() {
+            // All teams share the engine's names.
+            runner
+                .principal
+                .require_host_owner("choose a tag in the engine")?;
+        }
         let engine = match backend {
             BackendName::Local => None,
             BackendName::Docker => Some(backends.image_builder(&host_env, progress.clone()).await?),
             BackendName::Kubernetes => {
                 return Err(Reason::Setup
                     .because("the kubernetes backend takes only prebuilt images")
-                    .hint("push the image to a registry that the cluster can pull from, and name it instead of a Dockerfile"));
+                    .hint("push the image to a registry that the cluster can pull from, and name it instead of a Dockerfile").detail(Detail::PrebuiltOnly));
             }
         };
         Ok(Self {
@@ -89,6 +98,8 @@ impl<'a> BuildTarget<'a> {
         let has_own_tag = !self.options.tag.is_empty();
         let name = if has_own_tag {
             self.options.tag.clone()
+        } else if self.runner.principal.role == Role::Operator {
+            name_from_id(OPERATOR_BUILD_PREFIX, &image.id)
         } else {
             name_from_id(BUILT_IMAGE_PREFIX, &image.id)
         };

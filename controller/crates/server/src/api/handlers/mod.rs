@@ -82,7 +82,7 @@ pub(super) fn routes(api: Api) -> Result<Routes> {
             RepositoryServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST),
         )
         .add_service(ForwardServiceServer::new(api.clone()))
-        .add_service(FileServiceServer::new(api.clone()))
+        .add_service(FileServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(ImageServiceServer::new(api.clone()))
         .add_service(SnapshotServiceServer::new(api.clone()))
         .add_service(TokenServiceServer::new(api.clone()))
