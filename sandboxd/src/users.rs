@@ -46,8 +46,13 @@ impl User {
                 .detail(Detail::UnknownUser)
         };
         let entry = rows(passwd).find(|row| row.len() >= 6 && (row[0] == user || row[2] == user));
-        let uid = parse_id(entry.as_ref().map_or(user, |row| row[2]))
-            .ok_or_else(|| unknown("user", user, "/etc/passwd"))?;
+        let id = match &entry {
+            Some(row) => row[2],
+            // Harnesses copy files as root, even in an image that has no account files.
+            None if user == "root" => "0",
+            None => user,
+        };
+        let uid = parse_id(id).ok_or_else(|| unknown("user", user, "/etc/passwd"))?;
         let name = entry.as_ref().map(|row| row[0]);
         let gid = match group {
             Some(group) => {
@@ -116,6 +121,14 @@ mod tests {
         assert_eq!(find("app:audio"), Ok((1000, 29, vec![29])));
         assert_eq!(find("4242"), Ok((4242, 0, vec![0])));
         assert_eq!(find("4242:7"), Ok((4242, 7, vec![7])));
+    }
+
+    #[test]
+    fn root_needs_no_entry() {
+        assert_eq!(
+            User::find_in("root", "", "").map(|user| (user.uid, user.gid)),
+            Ok((0, 0))
+        );
     }
 
     #[test]

@@ -51,7 +51,7 @@ def random_tree(rng, root):
         else:
             with open(path, "wb") as file:
                 file.write(rng.randbytes(rng.choice([0, 1, 511, 512, 513, 300_000])))
-            os.chmod(path, rng.choice([0o644, 0o755, 0o600]))
+            os.chmod(path, rng.choice([0o644, 0o755, 0o600, 0o666]))
             os.utime(path, (0, rng.randrange(1 << 33)))
 
 

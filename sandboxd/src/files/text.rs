@@ -179,7 +179,7 @@ mod tests {
         fn the_lines_picked_do_not_depend_on_where_pieces_end(
             pieces in prop::collection::vec("[aé\n]{0,6}", 0..6), skip_lines in 0..5_u64, max_lines in 0..5_u64,
         ) {
-            let request = ReadTextRequest { skip_lines, max_lines, max_bytes: u64::MAX, path: String::new() };
+            let request = ReadTextRequest { skip_lines, max_lines, max_bytes: u64::MAX, ..Default::default() };
             let mut selection = Selection::new(&request);
             let picked: String = pieces.iter().map(|piece| selection.take(piece)).collect();
             let whole = pieces.concat();

@@ -8,7 +8,7 @@ use std::{
 };
 
 use sandboxd_proto::{
-    Failure, Result,
+    Result,
     daemon::{Omissions, Scope},
 };
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import sandboxctl
 from inspect_ai.log import read_eval_log
 
-ROUNDS = 5
+ROUNDS = 9
 IMAGE = "sandboxd-test/debian:2"
 
 

@@ -1,7 +1,10 @@
 """The providers on a cluster, where images must be prebuilt. `tests/run full` runs this under `tests/cluster`."""
 
+import json
 import os
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sandboxctl
@@ -17,11 +20,38 @@ pytestmark = pytest.mark.skipif("KUBECONFIG_ADMIN" not in os.environ, reason="ne
 IMAGE = "sandboxd-test/busybox:2"
 
 
+def kubectl(*arguments):
+    return subprocess.check_output(["kubectl", "--kubeconfig", os.environ["KUBECONFIG_ADMIN"], *arguments])
+
+
+def enforce_policies(stopped):
+    """Stands in for a network plugin, which the test cluster lacks: cuts off each pod that a policy without rules selects."""
+    fenced = set()
+    while not stopped.wait(0.5):
+        items = json.loads(kubectl("get", "--all-namespaces", "networkpolicies,pods", "--output=json"))["items"]
+        policies = [item["spec"] for item in items if item["kind"] == "NetworkPolicy"]
+        selectors = [spec["podSelector"]["matchLabels"] for spec in policies if not spec.keys() & {"ingress", "egress"}]
+        for pod in (item for item in items if item["kind"] == "Pod"):
+            address = pod["status"].get("podIP")
+            is_selected = any(selector.items() <= pod["metadata"].get("labels", {}).items() for selector in selectors)
+            if address and is_selected and address not in fenced:
+                fenced.add(address)
+                for way in ("-s", "-d"):
+                    subprocess.run(
+                        ["iptables", "-A", "FORWARD", way, address, "-p", "tcp", "--syn", "-j", "DROP"], check=True
+                    )
+
+
 @pytest.fixture(autouse=True)
 def on_the_cluster(home):
-    # The test cluster's network plugin enforces no policy, so this rule keeps its pods apart instead.
-    subprocess.run(["iptables", "-A", "FORWARD", "-p", "tcp", "--syn", "-j", "DROP"], check=True)
     configure(home, "sandbox = { backend = 'kubernetes', kubernetes.allow_root = true }")
+    kubectl("label", "namespaces", "--all", "--overwrite", "pod-security.kubernetes.io/enforce=baseline")
+    stopped = threading.Event()
+    with ThreadPoolExecutor() as executor:
+        enforcing = executor.submit(enforce_policies, stopped)
+        yield
+        stopped.set()
+        enforcing.result()
 
 
 async def test_inspect_runs_prebuilt_services_and_refuses_what_it_cannot_know(tmp_path):

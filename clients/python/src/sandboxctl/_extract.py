@@ -36,6 +36,8 @@ class Extractor:
         self._directories: set[bytes] = set()
         self._directory_path_bytes = 0
         self._long_texts: dict[bytes, bytes] = {}
+        # The modes that the umask leaves whole, for which a new file needs no further call.
+        self._unmasked_modes: set[int] = set()
         # The file whose content is arriving.
         self._descriptor: int | None = None
         self._mtime = 0
@@ -109,8 +111,9 @@ class Extractor:
         path = self._path_of(name)
         mode = header.mode & 0o777
         if header.kind == _tar.FILE:
-            self._descriptor = os.open(path, CREATE_FLAGS, 0o600)
-            os.fchmod(self._descriptor, mode)
+            self._descriptor = os.open(path, CREATE_FLAGS, mode)
+            if mode not in self._unmasked_modes:
+                self._set_mode(self._descriptor, mode)
             self._unwritten_bytes = header.size
             self._mtime = header.mtime
         elif header.kind == _tar.DIRECTORY and header.size == 0:
@@ -125,6 +128,12 @@ class Extractor:
             os.symlink(link, path)
         else:
             raise ValueError(f"{name!r} has an unsupported file type")
+
+    def _set_mode(self, descriptor: int, mode: int) -> None:
+        if os.fstat(descriptor).st_mode & 0o777 == mode:
+            self._unmasked_modes.add(mode)
+        else:
+            os.fchmod(descriptor, mode)
 
     def _path_of(self, name: bytes) -> bytes:
         name = name.removeprefix(b"./").rstrip(b"/")
