@@ -40,6 +40,15 @@ pub struct Approval {
     /// The questions of an `ask_user` call, which waits for answers instead of an approval.
     #[prost(message, repeated, tag = "12")]
     pub questions: ::prost::alloc::vec::Vec<Question>,
+    /// The allow rules that `DecideRequest.prefix` would add, which also match other arguments. Empty if there are none.
+    #[prost(string, repeated, tag = "13")]
+    pub prefix_rules: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Whether `detail` is a unified diff.
+    #[prost(bool, tag = "14")]
+    pub detail_is_diff: bool,
+    /// Whether `GetApprovalRequest.patch` returns a patch, as it does for a push.
+    #[prost(bool, tag = "15")]
+    pub has_patch: bool,
 }
 /// A question for the user.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -81,6 +90,9 @@ pub struct GetApprovalRequest {
     /// The call's ID, or a unique prefix of it.
     #[prost(string, tag = "1")]
     pub call_id: ::prost::alloc::string::String,
+    /// Whether to also return the call's patch.
+    #[prost(bool, tag = "2")]
+    pub patch: bool,
 }
 /// The result of `GetApproval`.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -88,6 +100,9 @@ pub struct GetApprovalResponse {
     /// The pending approval.
     #[prost(message, optional, tag = "1")]
     pub approval: ::core::option::Option<Approval>,
+    /// The commits of a push with their changes, if requested. A patch of more than 1 MiB is cut, and ends by saying so.
+    #[prost(string, tag = "2")]
+    pub patch: ::prost::alloc::string::String,
 }
 /// A decision on a pending call.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -110,6 +125,9 @@ pub struct DecideRequest {
     /// For a call with questions, one reply per question, in order. An orchestrator may also send replies.
     #[prost(message, repeated, tag = "6")]
     pub replies: ::prost::alloc::vec::Vec<Reply>,
+    /// With `always`, whether to add `Approval.prefix_rules` instead of the narrowest rules.
+    #[prost(bool, tag = "7")]
+    pub prefix: bool,
 }
 /// Confirms that the decision was accepted.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -594,6 +612,1439 @@ pub struct Progress {
     #[prost(bool, tag = "5")]
     pub announcement: bool,
 }
+/// A request to create a sandbox. Fields that are set override the profile.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct CreateRequest {
+    /// The profile's name. The default is `default`.
+    #[prost(string, optional, tag = "1")]
+    pub profile: ::core::option::Option<::prost::alloc::string::String>,
+    /// A name for the sandbox.
+    #[prost(string, optional, tag = "2")]
+    pub name: ::core::option::Option<::prost::alloc::string::String>,
+    /// The backend: `local`, `docker` or `kubernetes`.
+    #[prost(string, optional, tag = "3")]
+    pub backend: ::core::option::Option<::prost::alloc::string::String>,
+    /// The container image.
+    #[prost(string, optional, tag = "4")]
+    pub image: ::core::option::Option<::prost::alloc::string::String>,
+    /// Whether to pull the image even if it is already present.
+    #[prost(bool, tag = "5")]
+    pub pull: bool,
+    /// The permission mode.
+    #[prost(string, optional, tag = "6")]
+    pub mode: ::core::option::Option<::prost::alloc::string::String>,
+    /// The absolute path of a host directory to mount as the workspace.
+    #[prost(string, optional, tag = "7")]
+    pub mount: ::core::option::Option<::prost::alloc::string::String>,
+    /// The working directory.
+    #[prost(string, optional, tag = "8")]
+    pub working_directory: ::core::option::Option<::prost::alloc::string::String>,
+    /// The user that commands run as: `NAME` or `UID`, optionally followed by `:GROUP`.
+    #[prost(string, optional, tag = "9")]
+    pub user: ::core::option::Option<::prost::alloc::string::String>,
+    /// Environment variables for every command.
+    #[prost(btree_map = "string, string", tag = "10")]
+    pub env: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// The memory limit in bytes.
+    #[prost(uint64, optional, tag = "11")]
+    pub memory: ::core::option::Option<u64>,
+    /// The CPU limit, in cores.
+    #[prost(double, optional, tag = "12")]
+    pub cpus: ::core::option::Option<f64>,
+    /// The maximum number of processes and threads.
+    #[prost(uint64, optional, tag = "13")]
+    pub pids: ::core::option::Option<u64>,
+    /// Whether to make the image's file system read-only.
+    #[prost(bool, tag = "14")]
+    pub read_only_root: bool,
+    /// Whether to tie the sandbox to this stream. The stream stays open, and the sandbox is deleted when the stream ends
+    /// or the controller stops.
+    #[prost(bool, tag = "15")]
+    pub ephemeral: bool,
+    /// The client's environment variables that locate its container engine and toolchains. They do not enter the sandbox.
+    #[prost(btree_map = "string, string", tag = "16")]
+    pub host_env: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// Like `ephemeral`, but only until `Keep` is called. Use this if you still have to fill the workspace.
+    #[prost(bool, tag = "17")]
+    pub provisional: bool,
+    /// A repository to clone into the workspace: an absolute host path, a URL, or `OWNER/NAME` on the profile's forge.
+    #[prost(string, optional, tag = "18")]
+    pub repo: ::core::option::Option<::prost::alloc::string::String>,
+    /// Hosts that the sandbox may connect to, in addition to the profile's.
+    #[prost(string, repeated, tag = "19")]
+    pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Languages to enable for the `lsp` tool, in addition to the profile's.
+    #[prost(string, repeated, tag = "20")]
+    pub languages: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Attaches a daemon that is already listening, instead of starting one.
+    #[prost(message, optional, tag = "21")]
+    pub attach: ::core::option::Option<Attachment>,
+    /// Whether the sandbox is for checking an image. Rules do not apply, no call needs approval, and a missing language
+    /// server fails only the calls that use it.
+    #[prost(bool, tag = "22")]
+    pub trial: bool,
+    /// Labels, which `ListSandboxes` can filter by.
+    #[prost(btree_map = "string, string", tag = "23")]
+    pub labels: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// When the sandbox is stopped or deleted automatically.
+    #[prost(message, optional, tag = "24")]
+    pub lifetimes: ::core::option::Option<Lifetimes>,
+    /// Whether to return the existing sandbox with this name, if there is one. That sandbox must match the options in this
+    /// request, and is revived if its lease has expired.
+    #[prost(bool, tag = "25")]
+    pub if_absent: bool,
+    /// Makes the request safe to retry: the same request with the same key returns the same sandbox. With a key, dropping
+    /// the stream does not cancel the creation.
+    #[prost(string, optional, tag = "26")]
+    pub idempotency_key: ::core::option::Option<::prost::alloc::string::String>,
+    /// A snapshot to copy the sandbox's initial files from.
+    #[prost(string, optional, tag = "27")]
+    pub snapshot: ::core::option::Option<::prost::alloc::string::String>,
+    /// Gives the sandbox a separate partition of the profile's agent memory, such as one per end user.
+    #[prost(string, optional, tag = "28")]
+    pub memory_scope: ::core::option::Option<::prost::alloc::string::String>,
+    /// With `if_absent`, whether an existing sandbox reloads its profile. The sandbox keeps the options that it was
+    /// created with.
+    #[prost(bool, tag = "29")]
+    pub reload: bool,
+    /// With `mount`, the credential and settings files that the sandbox may read and change. Paths are relative to the
+    /// mounted directory.
+    #[prost(string, repeated, tag = "30")]
+    pub share: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The limit on the sandbox's files, in bytes. Beyond it, writes fail or the sandbox is stopped.
+    #[prost(uint64, optional, tag = "31")]
+    pub disk: ::core::option::Option<u64>,
+    /// Private hosts that the sandbox may connect to, in addition to the profile's. Only the host's own operator may set
+    /// this.
+    #[prost(string, repeated, tag = "32")]
+    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The group to join. A team's sandboxes in one group reach each other's ports by host name.
+    #[prost(string, optional, tag = "33")]
+    pub group: ::core::option::Option<::prost::alloc::string::String>,
+    /// The sandbox's host name. The default is its ID, or in a group, its name.
+    #[prost(string, optional, tag = "34")]
+    pub hostname: ::core::option::Option<::prost::alloc::string::String>,
+    /// Hosts to allow where the operator has not decided: if the caller is an operator, and the profile has no `network`
+    /// table. Otherwise they are ignored. A harness passes the hosts that a task asks for.
+    #[prost(string, repeated, tag = "35")]
+    pub default_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Restricts the sandbox to those of its allowed hosts that these patterns also match.
+    #[prost(message, optional, tag = "36")]
+    pub only_hosts: ::core::option::Option<HostRestriction>,
+    /// Toolchains to add to the profile's: `rust`, `python`, `node`, `go` or `java`.
+    #[prost(string, repeated, tag = "37")]
+    pub toolchains: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// A restriction on the hosts that a sandbox can reach. It allows nothing by itself, so an orchestrator may set or lift
+/// it. It turns `network.ask` off, and affects neither credential routes nor the members of a group.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct HostRestriction {
+    /// The patterns. With none, the sandbox can reach no host.
+    #[prost(string, repeated, tag = "1")]
+    pub hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// Time limits for a sandbox. An absent field keeps the current or default limit, and zero means no limit.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Lifetimes {
+    /// The time from now until the sandbox is deleted.
+    #[prost(uint64, optional, tag = "1")]
+    pub ttl_ms: ::core::option::Option<u64>,
+    /// How long the sandbox can be unused before it is stopped. A stopped sandbox keeps its files.
+    #[prost(uint64, optional, tag = "2")]
+    pub idle_ms: ::core::option::Option<u64>,
+    /// How long the sandbox can go without `Renew` before it is stopped. It is deleted a day after that.
+    #[prost(uint64, optional, tag = "3")]
+    pub lease_ms: ::core::option::Option<u64>,
+}
+/// A daemon that was started outside the controller.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Attachment {
+    /// The daemon's address: `unix:PATH` or `HOST:PORT`.
+    #[prost(string, tag = "1")]
+    pub address: ::prost::alloc::string::String,
+    /// The token in the daemon's `--token-file`.
+    #[prost(string, optional, tag = "2")]
+    pub token: ::core::option::Option<::prost::alloc::string::String>,
+}
+/// A language server that is enabled in a sandbox.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct LanguageSupport {
+    /// The server's name.
+    #[prost(string, tag = "1")]
+    pub name: ::prost::alloc::string::String,
+    /// The file extensions that the server handles, without the dot.
+    #[prost(string, repeated, tag = "2")]
+    pub extensions: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// One message in a `Create` stream.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct CreateResponse {
+    /// With `ready`, whether the sandbox already existed, and was found by its name or idempotency key.
+    #[prost(bool, tag = "3")]
+    pub existed: bool,
+    /// With `existed`, true unless this request's idempotency key created the sandbox.
+    #[prost(bool, tag = "4")]
+    pub found_by_name: bool,
+    /// The result of the reload. Set if the sandbox existed and the request set `reload`.
+    #[prost(message, optional, tag = "5")]
+    pub reloaded: ::core::option::Option<Reloaded>,
+    /// With `ready`, the `Entrypoint`, `Cmd`, `WorkingDir` and `Healthcheck` of the image's OCI configuration, as a JSON
+    /// object. The sandbox runs none of those commands. Absent on Kubernetes, with a snapshot, and beyond 64 KiB.
+    #[prost(string, optional, tag = "6")]
+    pub image_config_json: ::core::option::Option<::prost::alloc::string::String>,
+    /// A progress update, or the result.
+    #[prost(oneof = "create_response::Event", tags = "1, 2")]
+    pub event: ::core::option::Option<create_response::Event>,
+}
+/// Nested message and enum types in `CreateResponse`.
+pub mod create_response {
+    /// A progress update, or the result.
+    #[derive(Clone, PartialEq, ::prost::Oneof)]
+    pub enum Event {
+        /// The progress of an image pull or a repository clone.
+        #[prost(message, tag = "1")]
+        Progress(super::Progress),
+        /// The sandbox, which is ready for use.
+        #[prost(message, tag = "2")]
+        Ready(super::Sandbox),
+    }
+}
+/// The result of reloading a sandbox's profile.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Reloaded {
+    /// The profile keys whose new values were applied, such as `permissions.deny`.
+    #[prost(string, repeated, tag = "1")]
+    pub changed: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The profile keys whose new values were not applied because they need a new sandbox, such as `sandbox.image`.
+    #[prost(string, repeated, tag = "2")]
+    pub needs_new_sandbox: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Messages for the operator, such as which options still override the profile.
+    #[prost(string, repeated, tag = "3")]
+    pub notes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// A sandbox's settings and state.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct Sandbox {
+    /// The sandbox's ID.
+    #[prost(string, tag = "1")]
+    pub id: ::prost::alloc::string::String,
+    /// The sandbox's name, or its ID if it has no name.
+    #[prost(string, tag = "2")]
+    pub name: ::prost::alloc::string::String,
+    /// The backend: `local`, `docker`, `kubernetes`, `attached`, or `none` for a profile without a sandbox.
+    #[prost(string, tag = "3")]
+    pub backend: ::prost::alloc::string::String,
+    /// The state: `running`, `paused`, `stopped`, `lost` (its container or pod is gone), `removing` (a removal failed) or
+    /// `unknown` (its engine is not responding).
+    #[prost(string, tag = "4")]
+    pub state: ::prost::alloc::string::String,
+    /// The profile that the sandbox was created from.
+    #[prost(string, tag = "5")]
+    pub profile: ::prost::alloc::string::String,
+    /// The permission mode.
+    #[prost(string, tag = "6")]
+    pub mode: ::prost::alloc::string::String,
+    /// When the sandbox was created, in milliseconds since the Unix epoch.
+    #[prost(int64, tag = "7")]
+    pub created_ms: i64,
+    /// The container image.
+    #[prost(string, optional, tag = "8")]
+    pub image: ::core::option::Option<::prost::alloc::string::String>,
+    /// The workspace's path in the sandbox.
+    #[prost(string, optional, tag = "9")]
+    pub workspace: ::core::option::Option<::prost::alloc::string::String>,
+    /// The base directory for relative paths.
+    #[prost(string, optional, tag = "10")]
+    pub working_directory: ::core::option::Option<::prost::alloc::string::String>,
+    /// The host directory that is mounted as the workspace.
+    #[prost(string, optional, tag = "11")]
+    pub mount: ::core::option::Option<::prost::alloc::string::String>,
+    /// The user that commands run as, if the profile or the image names one.
+    #[prost(string, optional, tag = "12")]
+    pub user: ::core::option::Option<::prost::alloc::string::String>,
+    /// The memory limit in bytes.
+    #[prost(uint64, optional, tag = "13")]
+    pub memory: ::core::option::Option<u64>,
+    /// The CPU limit, in cores.
+    #[prost(double, optional, tag = "14")]
+    pub cpus: ::core::option::Option<f64>,
+    /// The maximum number of processes and threads.
+    #[prost(uint64, optional, tag = "15")]
+    pub pids: ::core::option::Option<u64>,
+    /// The limit on the sandbox's files, in bytes.
+    #[prost(uint64, optional, tag = "40")]
+    pub disk: ::core::option::Option<u64>,
+    /// The container's name.
+    #[prost(string, optional, tag = "16")]
+    pub container: ::core::option::Option<::prost::alloc::string::String>,
+    /// How the controller connects to the daemon: `socket` or `relay`.
+    #[prost(string, optional, tag = "17")]
+    pub transport: ::core::option::Option<::prost::alloc::string::String>,
+    /// The daemon's process ID on the host, if the daemon is connected and visible from the host.
+    #[prost(uint32, optional, tag = "18")]
+    pub daemon_pid: ::core::option::Option<u32>,
+    /// The allow rules, including those that `DecideRequest.always` added.
+    #[prost(string, repeated, tag = "19")]
+    pub allow: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The ask rules.
+    #[prost(string, repeated, tag = "20")]
+    pub ask: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The deny rules.
+    #[prost(string, repeated, tag = "21")]
+    pub deny: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The hosts that the sandbox may connect to.
+    #[prost(string, repeated, tag = "22")]
+    pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The hosts that the sandbox may connect to even at a private address.
+    #[prost(string, repeated, tag = "41")]
+    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The restriction on those hosts, if there is one.
+    #[prost(message, optional, tag = "45")]
+    pub only_hosts: ::core::option::Option<HostRestriction>,
+    /// The group that the sandbox is in.
+    #[prost(string, optional, tag = "42")]
+    pub group: ::core::option::Option<::prost::alloc::string::String>,
+    /// The sandbox's host name, unless that is its ID.
+    #[prost(string, optional, tag = "43")]
+    pub hostname: ::core::option::Option<::prost::alloc::string::String>,
+    /// Whether connections to every port are caught. If not, plain TCP has some limits. Absent while the daemon is not
+    /// connected.
+    #[prost(bool, optional, tag = "44")]
+    pub redirected: ::core::option::Option<bool>,
+    /// The language servers that the `lsp` tool uses.
+    #[prost(message, repeated, tag = "23")]
+    pub language_servers: ::prost::alloc::vec::Vec<LanguageSupport>,
+    /// The address of an attached daemon.
+    #[prost(string, optional, tag = "24")]
+    pub address: ::core::option::Option<::prost::alloc::string::String>,
+    /// The team that owns the sandbox.
+    #[prost(string, tag = "25")]
+    pub team: ::prost::alloc::string::String,
+    /// The sandbox's labels.
+    #[prost(btree_map = "string, string", tag = "26")]
+    pub labels: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// When the TTL or the lease expires, whichever is first, in milliseconds since the Unix epoch.
+    #[prost(int64, optional, tag = "27")]
+    pub expires_ms: ::core::option::Option<i64>,
+    /// How long the sandbox can be unused before it is stopped.
+    #[prost(uint64, optional, tag = "28")]
+    pub idle_ms: ::core::option::Option<u64>,
+    /// The duration of the lease after each renewal.
+    #[prost(uint64, optional, tag = "29")]
+    pub lease_ms: ::core::option::Option<u64>,
+    /// The Kubernetes pod, as `NAMESPACE/NAME`.
+    #[prost(string, optional, tag = "30")]
+    pub pod: ::core::option::Option<::prost::alloc::string::String>,
+    /// The PersistentVolumeClaim that stores the workspace. Without a claim, the workspace is lost with the pod.
+    #[prost(string, optional, tag = "31")]
+    pub claim: ::core::option::Option<::prost::alloc::string::String>,
+    /// Whether the lease has expired. If so, the sandbox is stopped, and rejects calls until it is renewed.
+    #[prost(bool, tag = "32")]
+    pub lease_ended: bool,
+    /// When the sandbox's files will be deleted unless its lifetime is extended, in milliseconds since the Unix epoch.
+    #[prost(int64, optional, tag = "33")]
+    pub deletion_ms: ::core::option::Option<i64>,
+    /// The files in the mounted directory that the sandbox cannot read, or sees only with their credentials removed. The
+    /// list may be empty until the sandbox is next used.
+    #[prost(string, repeated, tag = "34")]
+    pub withheld: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Set if the workspace can be lost before the sandbox is removed.
+    #[prost(message, optional, tag = "35")]
+    pub storage_warning: ::core::option::Option<StorageWarning>,
+    /// For a `local` sandbox with an image, where its users come from: `reserved` (a range of host IDs, when the
+    /// controller is root), `subuid` (the subordinate IDs of the controller's user) or `emulated` (root is the only user).
+    #[prost(string, optional, tag = "36")]
+    pub user_mode: ::core::option::Option<::prost::alloc::string::String>,
+    /// The user and system CPU time that the sandbox has used. This and the next two fields are set only by an `Inspect`
+    /// with `usage`, and are absent if unknown.
+    #[prost(uint64, optional, tag = "37")]
+    pub cpu_time_ms: ::core::option::Option<u64>,
+    /// The most memory that the sandbox has held at once, or without a cgroup, the most that any one process has.
+    #[prost(uint64, optional, tag = "38")]
+    pub peak_memory_bytes: ::core::option::Option<u64>,
+    /// The disk space that the sandbox has taken.
+    #[prost(uint64, optional, tag = "39")]
+    pub disk_used_bytes: ::core::option::Option<u64>,
+    /// The directory on the controller's machine that the workspace is a copy of.
+    #[prost(string, optional, tag = "46")]
+    pub copied_from: ::core::option::Option<::prost::alloc::string::String>,
+    /// The IDs of the calls that have a checkpoint, oldest first.
+    #[prost(string, repeated, tag = "47")]
+    pub checkpoints: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// A backend's warning that a workspace is not stored durably.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct StorageWarning {
+    /// When the workspace is lost.
+    #[prost(string, tag = "1")]
+    pub message: ::prost::alloc::string::String,
+    /// How to create a sandbox that keeps it.
+    #[prost(string, tag = "2")]
+    pub hint: ::prost::alloc::string::String,
+}
+/// A request to make a provisional sandbox permanent.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct KeepRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The directory on the controller's machine that the workspace is a copy of. Only the host's owner can record one.
+    #[prost(string, optional, tag = "2")]
+    pub copied_from: ::core::option::Option<::prost::alloc::string::String>,
+    /// For a copy that is not the top of a git repository, more rules in `.gitignore` format for the files that patches omit.
+    #[prost(string, tag = "3")]
+    pub ignore_rules: ::prost::alloc::string::String,
+}
+/// Confirms that the sandbox no longer depends on its `Create` stream.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct KeepResponse {}
+/// A request to list sandboxes.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ListSandboxesRequest {
+    /// Lists only sandboxes that have all these labels. Each is `NAME=VALUE`, or `NAME` to match any value.
+    #[prost(string, repeated, tag = "1")]
+    pub labels: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// The result of `ListSandboxes`.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ListSandboxesResponse {
+    /// The sandboxes, oldest first.
+    #[prost(message, repeated, tag = "1")]
+    pub sandboxes: ::prost::alloc::vec::Vec<Sandbox>,
+}
+/// A request to describe a sandbox.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct InspectRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// Whether to also measure the sandbox's resource usage, which may walk all its files. This does not start it.
+    #[prost(bool, tag = "2")]
+    pub usage: bool,
+}
+/// The result of `Inspect`.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct InspectResponse {
+    /// The sandbox's settings and state.
+    #[prost(message, optional, tag = "1")]
+    pub sandbox: ::core::option::Option<Sandbox>,
+}
+/// A request to change a sandbox's settings.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct UpdateRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// The new permission mode.
+    #[prost(string, optional, tag = "2")]
+    pub mode: ::core::option::Option<::prost::alloc::string::String>,
+    /// Additional hosts that the sandbox may connect to.
+    #[prost(string, repeated, tag = "3")]
+    pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// New time limits, measured from now.
+    #[prost(message, optional, tag = "4")]
+    pub lifetimes: ::core::option::Option<Lifetimes>,
+    /// Whether to apply the current version of the sandbox's profile first. Requires the operator role.
+    #[prost(bool, tag = "5")]
+    pub reload: bool,
+    /// Additional private hosts that the sandbox may connect to. Only the host's own operator may set this.
+    #[prost(string, repeated, tag = "6")]
+    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Hosts that the sandbox may no longer connect to. Open connections to them are closed.
+    #[prost(string, repeated, tag = "7")]
+    pub remove_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Allow rules to add. Only an operator may change rules.
+    #[prost(string, repeated, tag = "10")]
+    pub allow_rules: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Ask rules to add.
+    #[prost(string, repeated, tag = "11")]
+    pub ask_rules: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Deny rules to add.
+    #[prost(string, repeated, tag = "12")]
+    pub deny_rules: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Rules to remove, which an update or an approval has added. They are removed before any is added.
+    #[prost(string, repeated, tag = "13")]
+    pub remove_rules: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// A change to the restriction on the sandbox's hosts.
+    #[prost(oneof = "update_request::Restriction", tags = "8, 9")]
+    pub restriction: ::core::option::Option<update_request::Restriction>,
+}
+/// Nested message and enum types in `UpdateRequest`.
+pub mod update_request {
+    /// A change to the restriction on the sandbox's hosts.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Restriction {
+        /// Replaces the restriction, and closes the connections that it excludes.
+        #[prost(message, tag = "8")]
+        OnlyHosts(super::HostRestriction),
+        /// Removes the restriction.
+        #[prost(bool, tag = "9")]
+        LiftRestriction(bool),
+    }
+}
+/// Confirms that the sandbox was updated.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct UpdateResponse {
+    /// The result of the reload, if the request set `reload`.
+    #[prost(message, optional, tag = "1")]
+    pub reloaded: ::core::option::Option<Reloaded>,
+}
+/// A request to delete a sandbox.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct RemoveRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// Whether to remove the sandbox from the controller even if its engine or cluster cannot delete it. Requires the
+    /// operator role.
+    #[prost(bool, tag = "2")]
+    pub force: bool,
+}
+/// Confirms that the sandbox was deleted. Its history remains.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct RemoveResponse {}
+/// A request to renew leases.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct RenewRequest {
+    /// The names or IDs of the sandboxes.
+    #[prost(string, repeated, tag = "1")]
+    pub sandboxes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The names or IDs of the snapshots.
+    #[prost(string, repeated, tag = "2")]
+    pub snapshots: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// The sandboxes and snapshots that could not be renewed. Every other requested one that has a lease was renewed.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct RenewResponse {
+    /// The sandboxes that no longer exist.
+    #[prost(string, repeated, tag = "1")]
+    pub missing: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The sandboxes whose lease has expired and that cannot be revived now, each mapped to the cause.
+    #[prost(btree_map = "string, string", tag = "2")]
+    pub refused: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// The snapshots that no longer exist.
+    #[prost(string, repeated, tag = "3")]
+    pub missing_snapshots: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// A request to pause a sandbox.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct PauseRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+}
+/// Confirms that the sandbox is paused.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct PauseResponse {}
+/// A request to resume a sandbox.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ResumeRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+}
+/// Confirms that the sandbox is no longer paused.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ResumeResponse {}
+/// Generated client implementations.
+pub mod sandbox_service_client {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    use tonic::codegen::http::Uri;
+    /// Manages the lifecycle of sandboxes. A request can identify a sandbox by its name, its ID, or the first six characters
+    /// of its ID.
+    #[derive(Debug, Clone)]
+    pub struct SandboxServiceClient<T> {
+        inner: tonic::client::Grpc<T>,
+    }
+    impl<T> SandboxServiceClient<T>
+    where
+        T: tonic::client::GrpcService<tonic::body::Body>,
+        T::Error: Into<StdError>,
+        T::ResponseBody: Body<Data = Bytes> + std::marker::Send + 'static,
+        <T::ResponseBody as Body>::Error: Into<StdError> + std::marker::Send,
+    {
+        pub fn new(inner: T) -> Self {
+            let inner = tonic::client::Grpc::new(inner);
+            Self { inner }
+        }
+        pub fn with_origin(inner: T, origin: Uri) -> Self {
+            let inner = tonic::client::Grpc::with_origin(inner, origin);
+            Self { inner }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> SandboxServiceClient<InterceptedService<T, F>>
+        where
+            F: tonic::service::Interceptor,
+            T::ResponseBody: Default,
+            T: tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+                Response = http::Response<
+                    <T as tonic::client::GrpcService<tonic::body::Body>>::ResponseBody,
+                >,
+            >,
+            <T as tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+            >>::Error: Into<StdError> + std::marker::Send + std::marker::Sync,
+        {
+            SandboxServiceClient::new(InterceptedService::new(inner, interceptor))
+        }
+        /// Compress requests with the given encoding.
+        ///
+        /// This requires the server to support it otherwise it might respond with an
+        /// error.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.send_compressed(encoding);
+            self
+        }
+        /// Enable decompressing responses.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.accept_compressed(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_decoding_message_size(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_encoding_message_size(limit);
+            self
+        }
+        /// Creates a sandbox. Streams progress, then the sandbox.
+        pub async fn create(
+            &mut self,
+            request: impl tonic::IntoRequest<super::CreateRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::CreateResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Create",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Create"));
+            self.inner.server_streaming(req, path, codec).await
+        }
+        /// Makes a provisional sandbox permanent. See `CreateRequest.provisional`.
+        pub async fn keep(
+            &mut self,
+            request: impl tonic::IntoRequest<super::KeepRequest>,
+        ) -> std::result::Result<tonic::Response<super::KeepResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Keep",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Keep"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Lists sandboxes, oldest first.
+        pub async fn list_sandboxes(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ListSandboxesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListSandboxesResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/ListSandboxes",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(
+                    GrpcMethod::new("sandboxctl.v1.SandboxService", "ListSandboxes"),
+                );
+            self.inner.unary(req, path, codec).await
+        }
+        /// Returns a sandbox's settings and state.
+        pub async fn inspect(
+            &mut self,
+            request: impl tonic::IntoRequest<super::InspectRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::InspectResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Inspect",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Inspect"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Changes a sandbox's settings, with immediate effect.
+        pub async fn update(
+            &mut self,
+            request: impl tonic::IntoRequest<super::UpdateRequest>,
+        ) -> std::result::Result<tonic::Response<super::UpdateResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Update",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Update"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Deletes a sandbox, with its processes and files. A mounted host directory is not deleted.
+        pub async fn remove(
+            &mut self,
+            request: impl tonic::IntoRequest<super::RemoveRequest>,
+        ) -> std::result::Result<tonic::Response<super::RemoveResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Remove",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Remove"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Renews the leases of sandboxes and snapshots, and revives sandboxes whose lease has expired.
+        pub async fn renew(
+            &mut self,
+            request: impl tonic::IntoRequest<super::RenewRequest>,
+        ) -> std::result::Result<tonic::Response<super::RenewResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Renew",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Renew"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Suspends a sandbox's processes. The sandbox rejects calls until `Resume`.
+        pub async fn pause(
+            &mut self,
+            request: impl tonic::IntoRequest<super::PauseRequest>,
+        ) -> std::result::Result<tonic::Response<super::PauseResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Pause",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Pause"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Resumes a paused sandbox.
+        pub async fn resume(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ResumeRequest>,
+        ) -> std::result::Result<tonic::Response<super::ResumeResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.SandboxService/Resume",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Resume"));
+            self.inner.unary(req, path, codec).await
+        }
+    }
+}
+/// Generated server implementations.
+pub mod sandbox_service_server {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    /// Generated trait containing gRPC methods that should be implemented for use with SandboxServiceServer.
+    #[async_trait]
+    pub trait SandboxService: std::marker::Send + std::marker::Sync + 'static {
+        /// Server streaming response type for the Create method.
+        type CreateStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::CreateResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Creates a sandbox. Streams progress, then the sandbox.
+        async fn create(
+            &self,
+            request: tonic::Request<super::CreateRequest>,
+        ) -> std::result::Result<tonic::Response<Self::CreateStream>, tonic::Status>;
+        /// Makes a provisional sandbox permanent. See `CreateRequest.provisional`.
+        async fn keep(
+            &self,
+            request: tonic::Request<super::KeepRequest>,
+        ) -> std::result::Result<tonic::Response<super::KeepResponse>, tonic::Status>;
+        /// Lists sandboxes, oldest first.
+        async fn list_sandboxes(
+            &self,
+            request: tonic::Request<super::ListSandboxesRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListSandboxesResponse>,
+            tonic::Status,
+        >;
+        /// Returns a sandbox's settings and state.
+        async fn inspect(
+            &self,
+            request: tonic::Request<super::InspectRequest>,
+        ) -> std::result::Result<tonic::Response<super::InspectResponse>, tonic::Status>;
+        /// Changes a sandbox's settings, with immediate effect.
+        async fn update(
+            &self,
+            request: tonic::Request<super::UpdateRequest>,
+        ) -> std::result::Result<tonic::Response<super::UpdateResponse>, tonic::Status>;
+        /// Deletes a sandbox, with its processes and files. A mounted host directory is not deleted.
+        async fn remove(
+            &self,
+            request: tonic::Request<super::RemoveRequest>,
+        ) -> std::result::Result<tonic::Response<super::RemoveResponse>, tonic::Status>;
+        /// Renews the leases of sandboxes and snapshots, and revives sandboxes whose lease has expired.
+        async fn renew(
+            &self,
+            request: tonic::Request<super::RenewRequest>,
+        ) -> std::result::Result<tonic::Response<super::RenewResponse>, tonic::Status>;
+        /// Suspends a sandbox's processes. The sandbox rejects calls until `Resume`.
+        async fn pause(
+            &self,
+            request: tonic::Request<super::PauseRequest>,
+        ) -> std::result::Result<tonic::Response<super::PauseResponse>, tonic::Status>;
+        /// Resumes a paused sandbox.
+        async fn resume(
+            &self,
+            request: tonic::Request<super::ResumeRequest>,
+        ) -> std::result::Result<tonic::Response<super::ResumeResponse>, tonic::Status>;
+    }
+    /// Manages the lifecycle of sandboxes. A request can identify a sandbox by its name, its ID, or the first six characters
+    /// of its ID.
+    #[derive(Debug)]
+    pub struct SandboxServiceServer<T> {
+        inner: Arc<T>,
+        accept_compression_encodings: EnabledCompressionEncodings,
+        send_compression_encodings: EnabledCompressionEncodings,
+        max_decoding_message_size: Option<usize>,
+        max_encoding_message_size: Option<usize>,
+    }
+    impl<T> SandboxServiceServer<T> {
+        pub fn new(inner: T) -> Self {
+            Self::from_arc(Arc::new(inner))
+        }
+        pub fn from_arc(inner: Arc<T>) -> Self {
+            Self {
+                inner,
+                accept_compression_encodings: Default::default(),
+                send_compression_encodings: Default::default(),
+                max_decoding_message_size: None,
+                max_encoding_message_size: None,
+            }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> InterceptedService<Self, F>
+        where
+            F: tonic::service::Interceptor,
+        {
+            InterceptedService::new(Self::new(inner), interceptor)
+        }
+        /// Enable decompressing requests with the given encoding.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.accept_compression_encodings.enable(encoding);
+            self
+        }
+        /// Compress responses with the given encoding, if the client supports it.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.send_compression_encodings.enable(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.max_decoding_message_size = Some(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.max_encoding_message_size = Some(limit);
+            self
+        }
+    }
+    impl<T, B> tonic::codegen::Service<http::Request<B>> for SandboxServiceServer<T>
+    where
+        T: SandboxService,
+        B: Body + std::marker::Send + 'static,
+        B::Error: Into<StdError> + std::marker::Send + 'static,
+    {
+        type Response = http::Response<tonic::body::Body>;
+        type Error = std::convert::Infallible;
+        type Future = BoxFuture<Self::Response, Self::Error>;
+        fn poll_ready(
+            &mut self,
+            _cx: &mut Context<'_>,
+        ) -> Poll<std::result::Result<(), Self::Error>> {
+            Poll::Ready(Ok(()))
+        }
+        fn call(&mut self, req: http::Request<B>) -> Self::Future {
+            match req.uri().path() {
+                "/sandboxctl.v1.SandboxService/Create" => {
+                    #[allow(non_camel_case_types)]
+                    struct CreateSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::ServerStreamingService<super::CreateRequest>
+                    for CreateSvc<T> {
+                        type Response = super::CreateResponse;
+                        type ResponseStream = T::CreateStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::CreateRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::create(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = CreateSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/Keep" => {
+                    #[allow(non_camel_case_types)]
+                    struct KeepSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::KeepRequest> for KeepSvc<T> {
+                        type Response = super::KeepResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::KeepRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::keep(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = KeepSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/ListSandboxes" => {
+                    #[allow(non_camel_case_types)]
+                    struct ListSandboxesSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::ListSandboxesRequest>
+                    for ListSandboxesSvc<T> {
+                        type Response = super::ListSandboxesResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ListSandboxesRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::list_sandboxes(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ListSandboxesSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/Inspect" => {
+                    #[allow(non_camel_case_types)]
+                    struct InspectSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::InspectRequest>
+                    for InspectSvc<T> {
+                        type Response = super::InspectResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::InspectRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::inspect(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = InspectSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/Update" => {
+                    #[allow(non_camel_case_types)]
+                    struct UpdateSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::UpdateRequest>
+                    for UpdateSvc<T> {
+                        type Response = super::UpdateResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::UpdateRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::update(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = UpdateSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/Remove" => {
+                    #[allow(non_camel_case_types)]
+                    struct RemoveSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::RemoveRequest>
+                    for RemoveSvc<T> {
+                        type Response = super::RemoveResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::RemoveRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::remove(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = RemoveSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/Renew" => {
+                    #[allow(non_camel_case_types)]
+                    struct RenewSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::RenewRequest> for RenewSvc<T> {
+                        type Response = super::RenewResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::RenewRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::renew(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = RenewSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/Pause" => {
+                    #[allow(non_camel_case_types)]
+                    struct PauseSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::PauseRequest> for PauseSvc<T> {
+                        type Response = super::PauseResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::PauseRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::pause(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = PauseSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.SandboxService/Resume" => {
+                    #[allow(non_camel_case_types)]
+                    struct ResumeSvc<T: SandboxService>(pub Arc<T>);
+                    impl<
+                        T: SandboxService,
+                    > tonic::server::UnaryService<super::ResumeRequest>
+                    for ResumeSvc<T> {
+                        type Response = super::ResumeResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ResumeRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as SandboxService>::resume(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ResumeSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                _ => {
+                    Box::pin(async move {
+                        let mut response = http::Response::new(
+                            tonic::body::Body::default(),
+                        );
+                        let headers = response.headers_mut();
+                        headers
+                            .insert(
+                                tonic::Status::GRPC_STATUS,
+                                (tonic::Code::Unimplemented as i32).into(),
+                            );
+                        headers
+                            .insert(
+                                http::header::CONTENT_TYPE,
+                                tonic::metadata::GRPC_CONTENT_TYPE,
+                            );
+                        Ok(response)
+                    })
+                }
+            }
+        }
+    }
+    impl<T> Clone for SandboxServiceServer<T> {
+        fn clone(&self) -> Self {
+            let inner = self.inner.clone();
+            Self {
+                inner,
+                accept_compression_encodings: self.accept_compression_encodings,
+                send_compression_encodings: self.send_compression_encodings,
+                max_decoding_message_size: self.max_decoding_message_size,
+                max_encoding_message_size: self.max_encoding_message_size,
+            }
+        }
+    }
+    /// Generated gRPC service name
+    pub const SERVICE_NAME: &str = "sandboxctl.v1.SandboxService";
+    impl<T> tonic::server::NamedService for SandboxServiceServer<T> {
+        const NAME: &'static str = SERVICE_NAME;
+    }
+}
 /// A request to list tools. If neither `sandbox` nor `profile` is set, the profile `default` is used.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ListToolsRequest {
@@ -625,6 +2076,23 @@ pub struct ListToolsResponse {
     /// Whether a profile's list omits the tools of a provider that runs in the sandbox.
     #[prost(bool, tag = "3")]
     pub needs_sandbox: bool,
+}
+/// A request to describe a sandbox to a model. Without a field, it is about the sandbox of a caller's token.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct GetInstructionsRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+    /// Describes the sandbox that this request would create instead.
+    #[prost(message, optional, tag = "2")]
+    pub options: ::core::option::Option<CreateRequest>,
+}
+/// The result of `GetInstructions`.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GetInstructionsResponse {
+    /// A few sentences. Empty for a profile without a sandbox.
+    #[prost(string, tag = "1")]
+    pub text: ::prost::alloc::string::String,
 }
 /// A tool's definition.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -965,6 +2433,31 @@ pub mod tool_service_client {
                 .insert(GrpcMethod::new("sandboxctl.v1.ToolService", "ListTools"));
             self.inner.unary(req, path, codec).await
         }
+        /// Returns text for a model's system prompt: its workspace, its mode, the allowed hosts and the read-only paths.
+        pub async fn get_instructions(
+            &mut self,
+            request: impl tonic::IntoRequest<super::GetInstructionsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::GetInstructionsResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.ToolService/GetInstructions",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxctl.v1.ToolService", "GetInstructions"));
+            self.inner.unary(req, path, codec).await
+        }
         /// Calls a tool, subject to policy. Streams `asking` if the call needs approval, any progress, and then exactly one
         /// result. Dropping the stream cancels the call, unless it has an idempotency key.
         pub async fn call(
@@ -1086,6 +2579,14 @@ pub mod tool_service_server {
             request: tonic::Request<super::ListToolsRequest>,
         ) -> std::result::Result<
             tonic::Response<super::ListToolsResponse>,
+            tonic::Status,
+        >;
+        /// Returns text for a model's system prompt: its workspace, its mode, the allowed hosts and the read-only paths.
+        async fn get_instructions(
+            &self,
+            request: tonic::Request<super::GetInstructionsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::GetInstructionsResponse>,
             tonic::Status,
         >;
         /// Server streaming response type for the Call method.
@@ -1230,6 +2731,51 @@ pub mod tool_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = ListToolsSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxctl.v1.ToolService/GetInstructions" => {
+                    #[allow(non_camel_case_types)]
+                    struct GetInstructionsSvc<T: ToolService>(pub Arc<T>);
+                    impl<
+                        T: ToolService,
+                    > tonic::server::UnaryService<super::GetInstructionsRequest>
+                    for GetInstructionsSvc<T> {
+                        type Response = super::GetInstructionsResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::GetInstructionsRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as ToolService>::get_instructions(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = GetInstructionsSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(
@@ -5359,6 +6905,18 @@ pub struct LogRequest {
     /// Whether to send only what each tool's `activity` setting lets end users see.
     #[prost(bool, tag = "3")]
     pub for_end_user: bool,
+    /// Sends only the entries of these tools and commands. Empty means all.
+    #[prost(string, repeated, tag = "4")]
+    pub tools: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Sends only the entries with one of these statuses. Empty means all.
+    #[prost(string, repeated, tag = "5")]
+    pub statuses: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Sends only the entries that started at most this long ago.
+    #[prost(uint64, optional, tag = "6")]
+    pub since_ms: ::core::option::Option<u64>,
+    /// Starts with the last entries that match, up to this many.
+    #[prost(uint64, optional, tag = "7")]
+    pub tail: ::core::option::Option<u64>,
 }
 /// One message in a `Log` stream.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -6806,6 +8364,20 @@ pub struct ExportResponse {
     #[prost(message, optional, tag = "1")]
     pub piece: ::core::option::Option<super::super::sandboxd::v1::SendResponse>,
 }
+/// A request for a sandbox's unpushed commits.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ListUnpushedRequest {
+    /// The sandbox's name or ID.
+    #[prost(string, tag = "1")]
+    pub sandbox: ::prost::alloc::string::String,
+}
+/// The result of `ListUnpushed`.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ListUnpushedResponse {
+    /// The branches, in all the repositories of the workspace.
+    #[prost(message, repeated, tag = "1")]
+    pub branches: ::prost::alloc::vec::Vec<super::super::sandboxd::v1::UnpushedBranch>,
+}
 /// Generated client implementations.
 pub mod repository_service_client {
     #![allow(
@@ -6935,6 +8507,33 @@ pub mod repository_service_client {
                 .insert(GrpcMethod::new("sandboxctl.v1.RepositoryService", "Export"));
             self.inner.server_streaming(req, path, codec).await
         }
+        /// Lists the branches with commits that were made in the sandbox, and that no remote is known to have.
+        pub async fn list_unpushed(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ListUnpushedRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListUnpushedResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxctl.v1.RepositoryService/ListUnpushed",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(
+                    GrpcMethod::new("sandboxctl.v1.RepositoryService", "ListUnpushed"),
+                );
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -6967,6 +8566,14 @@ pub mod repository_service_server {
             &self,
             request: tonic::Request<super::ExportRequest>,
         ) -> std::result::Result<tonic::Response<Self::ExportStream>, tonic::Status>;
+        /// Lists the branches with commits that were made in the sandbox, and that no remote is known to have.
+        async fn list_unpushed(
+            &self,
+            request: tonic::Request<super::ListUnpushedRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListUnpushedResponse>,
+            tonic::Status,
+        >;
     }
     /// Reads the git repositories in a sandbox. Every response comes from the sandbox, so validate it as untrusted input.
     #[derive(Debug)]
@@ -7136,6 +8743,52 @@ pub mod repository_service_server {
                     };
                     Box::pin(fut)
                 }
+                "/sandboxctl.v1.RepositoryService/ListUnpushed" => {
+                    #[allow(non_camel_case_types)]
+                    struct ListUnpushedSvc<T: RepositoryService>(pub Arc<T>);
+                    impl<
+                        T: RepositoryService,
+                    > tonic::server::UnaryService<super::ListUnpushedRequest>
+                    for ListUnpushedSvc<T> {
+                        type Response = super::ListUnpushedResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ListUnpushedRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as RepositoryService>::list_unpushed(&inner, request)
+                                    .await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ListUnpushedSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
                 _ => {
                     Box::pin(async move {
                         let mut response = http::Response::new(
@@ -7173,1412 +8826,6 @@ pub mod repository_service_server {
     /// Generated gRPC service name
     pub const SERVICE_NAME: &str = "sandboxctl.v1.RepositoryService";
     impl<T> tonic::server::NamedService for RepositoryServiceServer<T> {
-        const NAME: &'static str = SERVICE_NAME;
-    }
-}
-/// A request to create a sandbox. Fields that are set override the profile.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct CreateRequest {
-    /// The profile's name. The default is `default`.
-    #[prost(string, optional, tag = "1")]
-    pub profile: ::core::option::Option<::prost::alloc::string::String>,
-    /// A name for the sandbox.
-    #[prost(string, optional, tag = "2")]
-    pub name: ::core::option::Option<::prost::alloc::string::String>,
-    /// The backend: `local`, `docker` or `kubernetes`.
-    #[prost(string, optional, tag = "3")]
-    pub backend: ::core::option::Option<::prost::alloc::string::String>,
-    /// The container image.
-    #[prost(string, optional, tag = "4")]
-    pub image: ::core::option::Option<::prost::alloc::string::String>,
-    /// Whether to pull the image even if it is already present.
-    #[prost(bool, tag = "5")]
-    pub pull: bool,
-    /// The permission mode.
-    #[prost(string, optional, tag = "6")]
-    pub mode: ::core::option::Option<::prost::alloc::string::String>,
-    /// The absolute path of a host directory to mount as the workspace.
-    #[prost(string, optional, tag = "7")]
-    pub mount: ::core::option::Option<::prost::alloc::string::String>,
-    /// The working directory.
-    #[prost(string, optional, tag = "8")]
-    pub working_directory: ::core::option::Option<::prost::alloc::string::String>,
-    /// The user that commands run as: `NAME` or `UID`, optionally followed by `:GROUP`.
-    #[prost(string, optional, tag = "9")]
-    pub user: ::core::option::Option<::prost::alloc::string::String>,
-    /// Environment variables for every command.
-    #[prost(btree_map = "string, string", tag = "10")]
-    pub env: ::prost::alloc::collections::BTreeMap<
-        ::prost::alloc::string::String,
-        ::prost::alloc::string::String,
-    >,
-    /// The memory limit in bytes.
-    #[prost(uint64, optional, tag = "11")]
-    pub memory: ::core::option::Option<u64>,
-    /// The CPU limit, in cores.
-    #[prost(double, optional, tag = "12")]
-    pub cpus: ::core::option::Option<f64>,
-    /// The maximum number of processes and threads.
-    #[prost(uint64, optional, tag = "13")]
-    pub pids: ::core::option::Option<u64>,
-    /// Whether to make the image's file system read-only.
-    #[prost(bool, tag = "14")]
-    pub read_only_root: bool,
-    /// Whether to tie the sandbox to this stream. The stream stays open, and the sandbox is deleted when the stream ends
-    /// or the controller stops.
-    #[prost(bool, tag = "15")]
-    pub ephemeral: bool,
-    /// The client's environment variables that locate its container engine and toolchains. They do not enter the sandbox.
-    #[prost(btree_map = "string, string", tag = "16")]
-    pub host_env: ::prost::alloc::collections::BTreeMap<
-        ::prost::alloc::string::String,
-        ::prost::alloc::string::String,
-    >,
-    /// Like `ephemeral`, but only until `Keep` is called. Use this if you still have to fill the workspace.
-    #[prost(bool, tag = "17")]
-    pub provisional: bool,
-    /// A repository to clone into the workspace: an absolute host path, a URL, or `OWNER/NAME` on the profile's forge.
-    #[prost(string, optional, tag = "18")]
-    pub repo: ::core::option::Option<::prost::alloc::string::String>,
-    /// Hosts that the sandbox may connect to, in addition to the profile's.
-    #[prost(string, repeated, tag = "19")]
-    pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Languages to enable for the `lsp` tool, in addition to the profile's.
-    #[prost(string, repeated, tag = "20")]
-    pub languages: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Attaches a daemon that is already listening, instead of starting one.
-    #[prost(message, optional, tag = "21")]
-    pub attach: ::core::option::Option<Attachment>,
-    /// Whether the sandbox is for checking an image. Rules do not apply, no call needs approval, and a missing language
-    /// server fails only the calls that use it.
-    #[prost(bool, tag = "22")]
-    pub trial: bool,
-    /// Labels, which `ListSandboxes` can filter by.
-    #[prost(btree_map = "string, string", tag = "23")]
-    pub labels: ::prost::alloc::collections::BTreeMap<
-        ::prost::alloc::string::String,
-        ::prost::alloc::string::String,
-    >,
-    /// When the sandbox is stopped or deleted automatically.
-    #[prost(message, optional, tag = "24")]
-    pub lifetimes: ::core::option::Option<Lifetimes>,
-    /// Whether to return the existing sandbox with this name, if there is one. That sandbox must match the options in this
-    /// request, and is revived if its lease has expired.
-    #[prost(bool, tag = "25")]
-    pub if_absent: bool,
-    /// Makes the request safe to retry: the same request with the same key returns the same sandbox. With a key, dropping
-    /// the stream does not cancel the creation.
-    #[prost(string, optional, tag = "26")]
-    pub idempotency_key: ::core::option::Option<::prost::alloc::string::String>,
-    /// A snapshot to copy the sandbox's initial files from.
-    #[prost(string, optional, tag = "27")]
-    pub snapshot: ::core::option::Option<::prost::alloc::string::String>,
-    /// Gives the sandbox a separate partition of the profile's agent memory, such as one per end user.
-    #[prost(string, optional, tag = "28")]
-    pub memory_scope: ::core::option::Option<::prost::alloc::string::String>,
-    /// With `if_absent`, whether an existing sandbox reloads its profile. The sandbox keeps the options that it was
-    /// created with.
-    #[prost(bool, tag = "29")]
-    pub reload: bool,
-    /// With `mount`, the credential and settings files that the sandbox may read and change. Paths are relative to the
-    /// mounted directory.
-    #[prost(string, repeated, tag = "30")]
-    pub share: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The limit on the sandbox's files, in bytes. Beyond it, writes fail or the sandbox is stopped.
-    #[prost(uint64, optional, tag = "31")]
-    pub disk: ::core::option::Option<u64>,
-    /// Private hosts that the sandbox may connect to, in addition to the profile's. Only the host's own operator may set
-    /// this.
-    #[prost(string, repeated, tag = "32")]
-    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The group to join. A team's sandboxes in one group reach each other's ports by host name.
-    #[prost(string, optional, tag = "33")]
-    pub group: ::core::option::Option<::prost::alloc::string::String>,
-    /// The sandbox's host name. The default is its ID, or in a group, its name.
-    #[prost(string, optional, tag = "34")]
-    pub hostname: ::core::option::Option<::prost::alloc::string::String>,
-    /// Hosts to allow where the operator has not decided: if the caller is an operator, and the profile has no `network`
-    /// table. Otherwise they are ignored. A harness passes the hosts that a task asks for.
-    #[prost(string, repeated, tag = "35")]
-    pub default_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Restricts the sandbox to those of its allowed hosts that these patterns also match.
-    #[prost(message, optional, tag = "36")]
-    pub only_hosts: ::core::option::Option<HostRestriction>,
-}
-/// A restriction on the hosts that a sandbox can reach. It allows nothing by itself, so an orchestrator may set or lift
-/// it. It turns `network.ask` off, and affects neither credential routes nor the members of a group.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct HostRestriction {
-    /// The patterns. With none, the sandbox can reach no host.
-    #[prost(string, repeated, tag = "1")]
-    pub hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// Time limits for a sandbox. An absent field keeps the current or default limit, and zero means no limit.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct Lifetimes {
-    /// The time from now until the sandbox is deleted.
-    #[prost(uint64, optional, tag = "1")]
-    pub ttl_ms: ::core::option::Option<u64>,
-    /// How long the sandbox can be unused before it is stopped. A stopped sandbox keeps its files.
-    #[prost(uint64, optional, tag = "2")]
-    pub idle_ms: ::core::option::Option<u64>,
-    /// How long the sandbox can go without `Renew` before it is stopped. It is deleted a day after that.
-    #[prost(uint64, optional, tag = "3")]
-    pub lease_ms: ::core::option::Option<u64>,
-}
-/// A daemon that was started outside the controller.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct Attachment {
-    /// The daemon's address: `unix:PATH` or `HOST:PORT`.
-    #[prost(string, tag = "1")]
-    pub address: ::prost::alloc::string::String,
-    /// The token in the daemon's `--token-file`.
-    #[prost(string, optional, tag = "2")]
-    pub token: ::core::option::Option<::prost::alloc::string::String>,
-}
-/// A language server that is enabled in a sandbox.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct LanguageSupport {
-    /// The server's name.
-    #[prost(string, tag = "1")]
-    pub name: ::prost::alloc::string::String,
-    /// The file extensions that the server handles, without the dot.
-    #[prost(string, repeated, tag = "2")]
-    pub extensions: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// One message in a `Create` stream.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct CreateResponse {
-    /// With `ready`, whether the sandbox already existed, and was found by its name or idempotency key.
-    #[prost(bool, tag = "3")]
-    pub existed: bool,
-    /// With `existed`, true unless this request's idempotency key created the sandbox.
-    #[prost(bool, tag = "4")]
-    pub found_by_name: bool,
-    /// The result of the reload. Set if the sandbox existed and the request set `reload`.
-    #[prost(message, optional, tag = "5")]
-    pub reloaded: ::core::option::Option<Reloaded>,
-    /// With `ready`, the `Entrypoint`, `Cmd`, `WorkingDir` and `Healthcheck` of the image's OCI configuration, as a JSON
-    /// object. The sandbox runs none of those commands. Absent on Kubernetes, with a snapshot, and beyond 64 KiB.
-    #[prost(string, optional, tag = "6")]
-    pub image_config_json: ::core::option::Option<::prost::alloc::string::String>,
-    /// A progress update, or the result.
-    #[prost(oneof = "create_response::Event", tags = "1, 2")]
-    pub event: ::core::option::Option<create_response::Event>,
-}
-/// Nested message and enum types in `CreateResponse`.
-pub mod create_response {
-    /// A progress update, or the result.
-    #[derive(Clone, PartialEq, ::prost::Oneof)]
-    pub enum Event {
-        /// The progress of an image pull or a repository clone.
-        #[prost(message, tag = "1")]
-        Progress(super::Progress),
-        /// The sandbox, which is ready for use.
-        #[prost(message, tag = "2")]
-        Ready(super::Sandbox),
-    }
-}
-/// The result of reloading a sandbox's profile.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct Reloaded {
-    /// The profile keys whose new values were applied, such as `permissions.deny`.
-    #[prost(string, repeated, tag = "1")]
-    pub changed: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The profile keys whose new values were not applied because they need a new sandbox, such as `sandbox.image`.
-    #[prost(string, repeated, tag = "2")]
-    pub needs_new_sandbox: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Messages for the operator, such as which options still override the profile.
-    #[prost(string, repeated, tag = "3")]
-    pub notes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// A sandbox's settings and state.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct Sandbox {
-    /// The sandbox's ID.
-    #[prost(string, tag = "1")]
-    pub id: ::prost::alloc::string::String,
-    /// The sandbox's name, or its ID if it has no name.
-    #[prost(string, tag = "2")]
-    pub name: ::prost::alloc::string::String,
-    /// The backend: `local`, `docker`, `kubernetes`, `attached`, or `none` for a profile without a sandbox.
-    #[prost(string, tag = "3")]
-    pub backend: ::prost::alloc::string::String,
-    /// The state: `running`, `paused`, `stopped`, `lost` (its container or pod is gone), `removing` (a removal failed) or
-    /// `unknown` (its engine is not responding).
-    #[prost(string, tag = "4")]
-    pub state: ::prost::alloc::string::String,
-    /// The profile that the sandbox was created from.
-    #[prost(string, tag = "5")]
-    pub profile: ::prost::alloc::string::String,
-    /// The permission mode.
-    #[prost(string, tag = "6")]
-    pub mode: ::prost::alloc::string::String,
-    /// When the sandbox was created, in milliseconds since the Unix epoch.
-    #[prost(int64, tag = "7")]
-    pub created_ms: i64,
-    /// The container image.
-    #[prost(string, optional, tag = "8")]
-    pub image: ::core::option::Option<::prost::alloc::string::String>,
-    /// The workspace's path in the sandbox.
-    #[prost(string, optional, tag = "9")]
-    pub workspace: ::core::option::Option<::prost::alloc::string::String>,
-    /// The base directory for relative paths.
-    #[prost(string, optional, tag = "10")]
-    pub working_directory: ::core::option::Option<::prost::alloc::string::String>,
-    /// The host directory that is mounted as the workspace.
-    #[prost(string, optional, tag = "11")]
-    pub mount: ::core::option::Option<::prost::alloc::string::String>,
-    /// The user that commands run as, if the profile or the image names one.
-    #[prost(string, optional, tag = "12")]
-    pub user: ::core::option::Option<::prost::alloc::string::String>,
-    /// The memory limit in bytes.
-    #[prost(uint64, optional, tag = "13")]
-    pub memory: ::core::option::Option<u64>,
-    /// The CPU limit, in cores.
-    #[prost(double, optional, tag = "14")]
-    pub cpus: ::core::option::Option<f64>,
-    /// The maximum number of processes and threads.
-    #[prost(uint64, optional, tag = "15")]
-    pub pids: ::core::option::Option<u64>,
-    /// The limit on the sandbox's files, in bytes.
-    #[prost(uint64, optional, tag = "40")]
-    pub disk: ::core::option::Option<u64>,
-    /// The container's name.
-    #[prost(string, optional, tag = "16")]
-    pub container: ::core::option::Option<::prost::alloc::string::String>,
-    /// How the controller connects to the daemon: `socket` or `relay`.
-    #[prost(string, optional, tag = "17")]
-    pub transport: ::core::option::Option<::prost::alloc::string::String>,
-    /// The daemon's process ID on the host, if the daemon is connected and visible from the host.
-    #[prost(uint32, optional, tag = "18")]
-    pub daemon_pid: ::core::option::Option<u32>,
-    /// The allow rules, including those that `DecideRequest.always` added.
-    #[prost(string, repeated, tag = "19")]
-    pub allow: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The ask rules.
-    #[prost(string, repeated, tag = "20")]
-    pub ask: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The deny rules.
-    #[prost(string, repeated, tag = "21")]
-    pub deny: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The hosts that the sandbox may connect to.
-    #[prost(string, repeated, tag = "22")]
-    pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The hosts that the sandbox may connect to even at a private address.
-    #[prost(string, repeated, tag = "41")]
-    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The restriction on those hosts, if there is one.
-    #[prost(message, optional, tag = "45")]
-    pub only_hosts: ::core::option::Option<HostRestriction>,
-    /// The group that the sandbox is in.
-    #[prost(string, optional, tag = "42")]
-    pub group: ::core::option::Option<::prost::alloc::string::String>,
-    /// The sandbox's host name, unless that is its ID.
-    #[prost(string, optional, tag = "43")]
-    pub hostname: ::core::option::Option<::prost::alloc::string::String>,
-    /// Whether connections to every port are caught. If not, plain TCP has some limits. Absent while the daemon is not
-    /// connected.
-    #[prost(bool, optional, tag = "44")]
-    pub redirected: ::core::option::Option<bool>,
-    /// The language servers that the `lsp` tool uses.
-    #[prost(message, repeated, tag = "23")]
-    pub language_servers: ::prost::alloc::vec::Vec<LanguageSupport>,
-    /// The address of an attached daemon.
-    #[prost(string, optional, tag = "24")]
-    pub address: ::core::option::Option<::prost::alloc::string::String>,
-    /// The team that owns the sandbox.
-    #[prost(string, tag = "25")]
-    pub team: ::prost::alloc::string::String,
-    /// The sandbox's labels.
-    #[prost(btree_map = "string, string", tag = "26")]
-    pub labels: ::prost::alloc::collections::BTreeMap<
-        ::prost::alloc::string::String,
-        ::prost::alloc::string::String,
-    >,
-    /// When the TTL or the lease expires, whichever is first, in milliseconds since the Unix epoch.
-    #[prost(int64, optional, tag = "27")]
-    pub expires_ms: ::core::option::Option<i64>,
-    /// How long the sandbox can be unused before it is stopped.
-    #[prost(uint64, optional, tag = "28")]
-    pub idle_ms: ::core::option::Option<u64>,
-    /// The duration of the lease after each renewal.
-    #[prost(uint64, optional, tag = "29")]
-    pub lease_ms: ::core::option::Option<u64>,
-    /// The Kubernetes pod, as `NAMESPACE/NAME`.
-    #[prost(string, optional, tag = "30")]
-    pub pod: ::core::option::Option<::prost::alloc::string::String>,
-    /// The PersistentVolumeClaim that stores the workspace. Without a claim, the workspace is lost with the pod.
-    #[prost(string, optional, tag = "31")]
-    pub claim: ::core::option::Option<::prost::alloc::string::String>,
-    /// Whether the lease has expired. If so, the sandbox is stopped, and rejects calls until it is renewed.
-    #[prost(bool, tag = "32")]
-    pub lease_ended: bool,
-    /// When the sandbox's files will be deleted unless its lifetime is extended, in milliseconds since the Unix epoch.
-    #[prost(int64, optional, tag = "33")]
-    pub deletion_ms: ::core::option::Option<i64>,
-    /// The files in the mounted directory that the sandbox cannot read, or sees only with their credentials removed. The
-    /// list may be empty until the sandbox is next used.
-    #[prost(string, repeated, tag = "34")]
-    pub withheld: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Set if the workspace can be lost before the sandbox is removed.
-    #[prost(message, optional, tag = "35")]
-    pub storage_warning: ::core::option::Option<StorageWarning>,
-    /// For a `local` sandbox with an image, where its users come from: `reserved` (a range of host IDs, when the
-    /// controller is root), `subuid` (the subordinate IDs of the controller's user) or `emulated` (root is the only user).
-    #[prost(string, optional, tag = "36")]
-    pub user_mode: ::core::option::Option<::prost::alloc::string::String>,
-    /// The user and system CPU time that the sandbox has used. This and the next two fields are set only by an `Inspect`
-    /// with `usage`, and are absent if unknown.
-    #[prost(uint64, optional, tag = "37")]
-    pub cpu_time_ms: ::core::option::Option<u64>,
-    /// The most memory that the sandbox has held at once, or without a cgroup, the most that any one process has.
-    #[prost(uint64, optional, tag = "38")]
-    pub peak_memory_bytes: ::core::option::Option<u64>,
-    /// The disk space that the sandbox has taken.
-    #[prost(uint64, optional, tag = "39")]
-    pub disk_used_bytes: ::core::option::Option<u64>,
-}
-/// A backend's warning that a workspace is not stored durably.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct StorageWarning {
-    /// When the workspace is lost.
-    #[prost(string, tag = "1")]
-    pub message: ::prost::alloc::string::String,
-    /// How to create a sandbox that keeps it.
-    #[prost(string, tag = "2")]
-    pub hint: ::prost::alloc::string::String,
-}
-/// A request to make a provisional sandbox permanent.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct KeepRequest {
-    /// The sandbox's name or ID.
-    #[prost(string, tag = "1")]
-    pub sandbox: ::prost::alloc::string::String,
-}
-/// Confirms that the sandbox no longer depends on its `Create` stream.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct KeepResponse {}
-/// A request to list sandboxes.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct ListSandboxesRequest {
-    /// Lists only sandboxes that have all these labels. Each is `NAME=VALUE`, or `NAME` to match any value.
-    #[prost(string, repeated, tag = "1")]
-    pub labels: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// The result of `ListSandboxes`.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct ListSandboxesResponse {
-    /// The sandboxes, oldest first.
-    #[prost(message, repeated, tag = "1")]
-    pub sandboxes: ::prost::alloc::vec::Vec<Sandbox>,
-}
-/// A request to describe a sandbox.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct InspectRequest {
-    /// The sandbox's name or ID.
-    #[prost(string, tag = "1")]
-    pub sandbox: ::prost::alloc::string::String,
-    /// Whether to also measure the sandbox's resource usage, which may walk all its files. This does not start it.
-    #[prost(bool, tag = "2")]
-    pub usage: bool,
-}
-/// The result of `Inspect`.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct InspectResponse {
-    /// The sandbox's settings and state.
-    #[prost(message, optional, tag = "1")]
-    pub sandbox: ::core::option::Option<Sandbox>,
-}
-/// A request to change a sandbox's settings.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct UpdateRequest {
-    /// The sandbox's name or ID.
-    #[prost(string, tag = "1")]
-    pub sandbox: ::prost::alloc::string::String,
-    /// The new permission mode.
-    #[prost(string, optional, tag = "2")]
-    pub mode: ::core::option::Option<::prost::alloc::string::String>,
-    /// Additional hosts that the sandbox may connect to.
-    #[prost(string, repeated, tag = "3")]
-    pub allow_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// New time limits, measured from now.
-    #[prost(message, optional, tag = "4")]
-    pub lifetimes: ::core::option::Option<Lifetimes>,
-    /// Whether to apply the current version of the sandbox's profile first. Requires the operator role.
-    #[prost(bool, tag = "5")]
-    pub reload: bool,
-    /// Additional private hosts that the sandbox may connect to. Only the host's own operator may set this.
-    #[prost(string, repeated, tag = "6")]
-    pub allow_private: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Hosts that the sandbox may no longer connect to. Open connections to them are closed.
-    #[prost(string, repeated, tag = "7")]
-    pub remove_hosts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// A change to the restriction on the sandbox's hosts.
-    #[prost(oneof = "update_request::Restriction", tags = "8, 9")]
-    pub restriction: ::core::option::Option<update_request::Restriction>,
-}
-/// Nested message and enum types in `UpdateRequest`.
-pub mod update_request {
-    /// A change to the restriction on the sandbox's hosts.
-    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
-    pub enum Restriction {
-        /// Replaces the restriction, and closes the connections that it excludes.
-        #[prost(message, tag = "8")]
-        OnlyHosts(super::HostRestriction),
-        /// Removes the restriction.
-        #[prost(bool, tag = "9")]
-        LiftRestriction(bool),
-    }
-}
-/// Confirms that the sandbox was updated.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct UpdateResponse {
-    /// The result of the reload, if the request set `reload`.
-    #[prost(message, optional, tag = "1")]
-    pub reloaded: ::core::option::Option<Reloaded>,
-}
-/// A request to delete a sandbox.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct RemoveRequest {
-    /// The sandbox's name or ID.
-    #[prost(string, tag = "1")]
-    pub sandbox: ::prost::alloc::string::String,
-    /// Whether to remove the sandbox from the controller even if its engine or cluster cannot delete it. Requires the
-    /// operator role.
-    #[prost(bool, tag = "2")]
-    pub force: bool,
-}
-/// Confirms that the sandbox was deleted. Its history remains.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct RemoveResponse {}
-/// A request to renew leases.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct RenewRequest {
-    /// The names or IDs of the sandboxes.
-    #[prost(string, repeated, tag = "1")]
-    pub sandboxes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The names or IDs of the snapshots.
-    #[prost(string, repeated, tag = "2")]
-    pub snapshots: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// The sandboxes and snapshots that could not be renewed. Every other requested one that has a lease was renewed.
-#[derive(Clone, PartialEq, ::prost::Message)]
-pub struct RenewResponse {
-    /// The sandboxes that no longer exist.
-    #[prost(string, repeated, tag = "1")]
-    pub missing: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// The sandboxes whose lease has expired and that cannot be revived now, each mapped to the cause.
-    #[prost(btree_map = "string, string", tag = "2")]
-    pub refused: ::prost::alloc::collections::BTreeMap<
-        ::prost::alloc::string::String,
-        ::prost::alloc::string::String,
-    >,
-    /// The snapshots that no longer exist.
-    #[prost(string, repeated, tag = "3")]
-    pub missing_snapshots: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-}
-/// A request to pause a sandbox.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct PauseRequest {
-    /// The sandbox's name or ID.
-    #[prost(string, tag = "1")]
-    pub sandbox: ::prost::alloc::string::String,
-}
-/// Confirms that the sandbox is paused.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct PauseResponse {}
-/// A request to resume a sandbox.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct ResumeRequest {
-    /// The sandbox's name or ID.
-    #[prost(string, tag = "1")]
-    pub sandbox: ::prost::alloc::string::String,
-}
-/// Confirms that the sandbox is no longer paused.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
-pub struct ResumeResponse {}
-/// Generated client implementations.
-pub mod sandbox_service_client {
-    #![allow(
-        unused_variables,
-        dead_code,
-        missing_docs,
-        clippy::wildcard_imports,
-        clippy::let_unit_value,
-        clippy::double_must_use,
-    )]
-    use tonic::codegen::*;
-    use tonic::codegen::http::Uri;
-    /// Manages the lifecycle of sandboxes. A request can identify a sandbox by its name, its ID, or the first six characters
-    /// of its ID.
-    #[derive(Debug, Clone)]
-    pub struct SandboxServiceClient<T> {
-        inner: tonic::client::Grpc<T>,
-    }
-    impl<T> SandboxServiceClient<T>
-    where
-        T: tonic::client::GrpcService<tonic::body::Body>,
-        T::Error: Into<StdError>,
-        T::ResponseBody: Body<Data = Bytes> + std::marker::Send + 'static,
-        <T::ResponseBody as Body>::Error: Into<StdError> + std::marker::Send,
-    {
-        pub fn new(inner: T) -> Self {
-            let inner = tonic::client::Grpc::new(inner);
-            Self { inner }
-        }
-        pub fn with_origin(inner: T, origin: Uri) -> Self {
-            let inner = tonic::client::Grpc::with_origin(inner, origin);
-            Self { inner }
-        }
-        pub fn with_interceptor<F>(
-            inner: T,
-            interceptor: F,
-        ) -> SandboxServiceClient<InterceptedService<T, F>>
-        where
-            F: tonic::service::Interceptor,
-            T::ResponseBody: Default,
-            T: tonic::codegen::Service<
-                http::Request<tonic::body::Body>,
-                Response = http::Response<
-                    <T as tonic::client::GrpcService<tonic::body::Body>>::ResponseBody,
-                >,
-            >,
-            <T as tonic::codegen::Service<
-                http::Request<tonic::body::Body>,
-            >>::Error: Into<StdError> + std::marker::Send + std::marker::Sync,
-        {
-            SandboxServiceClient::new(InterceptedService::new(inner, interceptor))
-        }
-        /// Compress requests with the given encoding.
-        ///
-        /// This requires the server to support it otherwise it might respond with an
-        /// error.
-        #[must_use]
-        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.inner = self.inner.send_compressed(encoding);
-            self
-        }
-        /// Enable decompressing responses.
-        #[must_use]
-        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.inner = self.inner.accept_compressed(encoding);
-            self
-        }
-        /// Limits the maximum size of a decoded message.
-        ///
-        /// Default: `4MB`
-        #[must_use]
-        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
-            self.inner = self.inner.max_decoding_message_size(limit);
-            self
-        }
-        /// Limits the maximum size of an encoded message.
-        ///
-        /// Default: `usize::MAX`
-        #[must_use]
-        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
-            self.inner = self.inner.max_encoding_message_size(limit);
-            self
-        }
-        /// Creates a sandbox. Streams progress, then the sandbox.
-        pub async fn create(
-            &mut self,
-            request: impl tonic::IntoRequest<super::CreateRequest>,
-        ) -> std::result::Result<
-            tonic::Response<tonic::codec::Streaming<super::CreateResponse>>,
-            tonic::Status,
-        > {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Create",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Create"));
-            self.inner.server_streaming(req, path, codec).await
-        }
-        /// Makes a provisional sandbox permanent. See `CreateRequest.provisional`.
-        pub async fn keep(
-            &mut self,
-            request: impl tonic::IntoRequest<super::KeepRequest>,
-        ) -> std::result::Result<tonic::Response<super::KeepResponse>, tonic::Status> {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Keep",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Keep"));
-            self.inner.unary(req, path, codec).await
-        }
-        /// Lists sandboxes, oldest first.
-        pub async fn list_sandboxes(
-            &mut self,
-            request: impl tonic::IntoRequest<super::ListSandboxesRequest>,
-        ) -> std::result::Result<
-            tonic::Response<super::ListSandboxesResponse>,
-            tonic::Status,
-        > {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/ListSandboxes",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(
-                    GrpcMethod::new("sandboxctl.v1.SandboxService", "ListSandboxes"),
-                );
-            self.inner.unary(req, path, codec).await
-        }
-        /// Returns a sandbox's settings and state.
-        pub async fn inspect(
-            &mut self,
-            request: impl tonic::IntoRequest<super::InspectRequest>,
-        ) -> std::result::Result<
-            tonic::Response<super::InspectResponse>,
-            tonic::Status,
-        > {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Inspect",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Inspect"));
-            self.inner.unary(req, path, codec).await
-        }
-        /// Changes a sandbox's settings, with immediate effect.
-        pub async fn update(
-            &mut self,
-            request: impl tonic::IntoRequest<super::UpdateRequest>,
-        ) -> std::result::Result<tonic::Response<super::UpdateResponse>, tonic::Status> {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Update",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Update"));
-            self.inner.unary(req, path, codec).await
-        }
-        /// Deletes a sandbox, with its processes and files. A mounted host directory is not deleted.
-        pub async fn remove(
-            &mut self,
-            request: impl tonic::IntoRequest<super::RemoveRequest>,
-        ) -> std::result::Result<tonic::Response<super::RemoveResponse>, tonic::Status> {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Remove",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Remove"));
-            self.inner.unary(req, path, codec).await
-        }
-        /// Renews the leases of sandboxes and snapshots, and revives sandboxes whose lease has expired.
-        pub async fn renew(
-            &mut self,
-            request: impl tonic::IntoRequest<super::RenewRequest>,
-        ) -> std::result::Result<tonic::Response<super::RenewResponse>, tonic::Status> {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Renew",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Renew"));
-            self.inner.unary(req, path, codec).await
-        }
-        /// Suspends a sandbox's processes. The sandbox rejects calls until `Resume`.
-        pub async fn pause(
-            &mut self,
-            request: impl tonic::IntoRequest<super::PauseRequest>,
-        ) -> std::result::Result<tonic::Response<super::PauseResponse>, tonic::Status> {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Pause",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Pause"));
-            self.inner.unary(req, path, codec).await
-        }
-        /// Resumes a paused sandbox.
-        pub async fn resume(
-            &mut self,
-            request: impl tonic::IntoRequest<super::ResumeRequest>,
-        ) -> std::result::Result<tonic::Response<super::ResumeResponse>, tonic::Status> {
-            self.inner
-                .ready()
-                .await
-                .map_err(|e| {
-                    tonic::Status::unknown(
-                        format!("Service was not ready: {}", e.into()),
-                    )
-                })?;
-            let codec = tonic_prost::ProstCodec::default();
-            let path = http::uri::PathAndQuery::from_static(
-                "/sandboxctl.v1.SandboxService/Resume",
-            );
-            let mut req = request.into_request();
-            req.extensions_mut()
-                .insert(GrpcMethod::new("sandboxctl.v1.SandboxService", "Resume"));
-            self.inner.unary(req, path, codec).await
-        }
-    }
-}
-/// Generated server implementations.
-pub mod sandbox_service_server {
-    #![allow(
-        unused_variables,
-        dead_code,
-        missing_docs,
-        clippy::wildcard_imports,
-        clippy::let_unit_value,
-        clippy::double_must_use,
-    )]
-    use tonic::codegen::*;
-    /// Generated trait containing gRPC methods that should be implemented for use with SandboxServiceServer.
-    #[async_trait]
-    pub trait SandboxService: std::marker::Send + std::marker::Sync + 'static {
-        /// Server streaming response type for the Create method.
-        type CreateStream: tonic::codegen::tokio_stream::Stream<
-                Item = std::result::Result<super::CreateResponse, tonic::Status>,
-            >
-            + std::marker::Send
-            + 'static;
-        /// Creates a sandbox. Streams progress, then the sandbox.
-        async fn create(
-            &self,
-            request: tonic::Request<super::CreateRequest>,
-        ) -> std::result::Result<tonic::Response<Self::CreateStream>, tonic::Status>;
-        /// Makes a provisional sandbox permanent. See `CreateRequest.provisional`.
-        async fn keep(
-            &self,
-            request: tonic::Request<super::KeepRequest>,
-        ) -> std::result::Result<tonic::Response<super::KeepResponse>, tonic::Status>;
-        /// Lists sandboxes, oldest first.
-        async fn list_sandboxes(
-            &self,
-            request: tonic::Request<super::ListSandboxesRequest>,
-        ) -> std::result::Result<
-            tonic::Response<super::ListSandboxesResponse>,
-            tonic::Status,
-        >;
-        /// Returns a sandbox's settings and state.
-        async fn inspect(
-            &self,
-            request: tonic::Request<super::InspectRequest>,
-        ) -> std::result::Result<tonic::Response<super::InspectResponse>, tonic::Status>;
-        /// Changes a sandbox's settings, with immediate effect.
-        async fn update(
-            &self,
-            request: tonic::Request<super::UpdateRequest>,
-        ) -> std::result::Result<tonic::Response<super::UpdateResponse>, tonic::Status>;
-        /// Deletes a sandbox, with its processes and files. A mounted host directory is not deleted.
-        async fn remove(
-            &self,
-            request: tonic::Request<super::RemoveRequest>,
-        ) -> std::result::Result<tonic::Response<super::RemoveResponse>, tonic::Status>;
-        /// Renews the leases of sandboxes and snapshots, and revives sandboxes whose lease has expired.
-        async fn renew(
-            &self,
-            request: tonic::Request<super::RenewRequest>,
-        ) -> std::result::Result<tonic::Response<super::RenewResponse>, tonic::Status>;
-        /// Suspends a sandbox's processes. The sandbox rejects calls until `Resume`.
-        async fn pause(
-            &self,
-            request: tonic::Request<super::PauseRequest>,
-        ) -> std::result::Result<tonic::Response<super::PauseResponse>, tonic::Status>;
-        /// Resumes a paused sandbox.
-        async fn resume(
-            &self,
-            request: tonic::Request<super::ResumeRequest>,
-        ) -> std::result::Result<tonic::Response<super::ResumeResponse>, tonic::Status>;
-    }
-    /// Manages the lifecycle of sandboxes. A request can identify a sandbox by its name, its ID, or the first six characters
-    /// of its ID.
-    #[derive(Debug)]
-    pub struct SandboxServiceServer<T> {
-        inner: Arc<T>,
-        accept_compression_encodings: EnabledCompressionEncodings,
-        send_compression_encodings: EnabledCompressionEncodings,
-        max_decoding_message_size: Option<usize>,
-        max_encoding_message_size: Option<usize>,
-    }
-    impl<T> SandboxServiceServer<T> {
-        pub fn new(inner: T) -> Self {
-            Self::from_arc(Arc::new(inner))
-        }
-        pub fn from_arc(inner: Arc<T>) -> Self {
-            Self {
-                inner,
-                accept_compression_encodings: Default::default(),
-                send_compression_encodings: Default::default(),
-                max_decoding_message_size: None,
-                max_encoding_message_size: None,
-            }
-        }
-        pub fn with_interceptor<F>(
-            inner: T,
-            interceptor: F,
-        ) -> InterceptedService<Self, F>
-        where
-            F: tonic::service::Interceptor,
-        {
-            InterceptedService::new(Self::new(inner), interceptor)
-        }
-        /// Enable decompressing requests with the given encoding.
-        #[must_use]
-        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.accept_compression_encodings.enable(encoding);
-            self
-        }
-        /// Compress responses with the given encoding, if the client supports it.
-        #[must_use]
-        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
-            self.send_compression_encodings.enable(encoding);
-            self
-        }
-        /// Limits the maximum size of a decoded message.
-        ///
-        /// Default: `4MB`
-        #[must_use]
-        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
-            self.max_decoding_message_size = Some(limit);
-            self
-        }
-        /// Limits the maximum size of an encoded message.
-        ///
-        /// Default: `usize::MAX`
-        #[must_use]
-        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
-            self.max_encoding_message_size = Some(limit);
-            self
-        }
-    }
-    impl<T, B> tonic::codegen::Service<http::Request<B>> for SandboxServiceServer<T>
-    where
-        T: SandboxService,
-        B: Body + std::marker::Send + 'static,
-        B::Error: Into<StdError> + std::marker::Send + 'static,
-    {
-        type Response = http::Response<tonic::body::Body>;
-        type Error = std::convert::Infallible;
-        type Future = BoxFuture<Self::Response, Self::Error>;
-        fn poll_ready(
-            &mut self,
-            _cx: &mut Context<'_>,
-        ) -> Poll<std::result::Result<(), Self::Error>> {
-            Poll::Ready(Ok(()))
-        }
-        fn call(&mut self, req: http::Request<B>) -> Self::Future {
-            match req.uri().path() {
-                "/sandboxctl.v1.SandboxService/Create" => {
-                    #[allow(non_camel_case_types)]
-                    struct CreateSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::ServerStreamingService<super::CreateRequest>
-                    for CreateSvc<T> {
-                        type Response = super::CreateResponse;
-                        type ResponseStream = T::CreateStream;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::ResponseStream>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::CreateRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::create(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = CreateSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.server_streaming(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/Keep" => {
-                    #[allow(non_camel_case_types)]
-                    struct KeepSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::KeepRequest> for KeepSvc<T> {
-                        type Response = super::KeepResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::KeepRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::keep(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = KeepSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/ListSandboxes" => {
-                    #[allow(non_camel_case_types)]
-                    struct ListSandboxesSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::ListSandboxesRequest>
-                    for ListSandboxesSvc<T> {
-                        type Response = super::ListSandboxesResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::ListSandboxesRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::list_sandboxes(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = ListSandboxesSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/Inspect" => {
-                    #[allow(non_camel_case_types)]
-                    struct InspectSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::InspectRequest>
-                    for InspectSvc<T> {
-                        type Response = super::InspectResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::InspectRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::inspect(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = InspectSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/Update" => {
-                    #[allow(non_camel_case_types)]
-                    struct UpdateSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::UpdateRequest>
-                    for UpdateSvc<T> {
-                        type Response = super::UpdateResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::UpdateRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::update(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = UpdateSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/Remove" => {
-                    #[allow(non_camel_case_types)]
-                    struct RemoveSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::RemoveRequest>
-                    for RemoveSvc<T> {
-                        type Response = super::RemoveResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::RemoveRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::remove(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = RemoveSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/Renew" => {
-                    #[allow(non_camel_case_types)]
-                    struct RenewSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::RenewRequest> for RenewSvc<T> {
-                        type Response = super::RenewResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::RenewRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::renew(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = RenewSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/Pause" => {
-                    #[allow(non_camel_case_types)]
-                    struct PauseSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::PauseRequest> for PauseSvc<T> {
-                        type Response = super::PauseResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::PauseRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::pause(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = PauseSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                "/sandboxctl.v1.SandboxService/Resume" => {
-                    #[allow(non_camel_case_types)]
-                    struct ResumeSvc<T: SandboxService>(pub Arc<T>);
-                    impl<
-                        T: SandboxService,
-                    > tonic::server::UnaryService<super::ResumeRequest>
-                    for ResumeSvc<T> {
-                        type Response = super::ResumeResponse;
-                        type Future = BoxFuture<
-                            tonic::Response<Self::Response>,
-                            tonic::Status,
-                        >;
-                        fn call(
-                            &mut self,
-                            request: tonic::Request<super::ResumeRequest>,
-                        ) -> Self::Future {
-                            let inner = Arc::clone(&self.0);
-                            let fut = async move {
-                                <T as SandboxService>::resume(&inner, request).await
-                            };
-                            Box::pin(fut)
-                        }
-                    }
-                    let accept_compression_encodings = self.accept_compression_encodings;
-                    let send_compression_encodings = self.send_compression_encodings;
-                    let max_decoding_message_size = self.max_decoding_message_size;
-                    let max_encoding_message_size = self.max_encoding_message_size;
-                    let inner = self.inner.clone();
-                    let fut = async move {
-                        let method = ResumeSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
-                        let mut grpc = tonic::server::Grpc::new(codec)
-                            .apply_compression_config(
-                                accept_compression_encodings,
-                                send_compression_encodings,
-                            )
-                            .apply_max_message_size_config(
-                                max_decoding_message_size,
-                                max_encoding_message_size,
-                            );
-                        let res = grpc.unary(method, req).await;
-                        Ok(res)
-                    };
-                    Box::pin(fut)
-                }
-                _ => {
-                    Box::pin(async move {
-                        let mut response = http::Response::new(
-                            tonic::body::Body::default(),
-                        );
-                        let headers = response.headers_mut();
-                        headers
-                            .insert(
-                                tonic::Status::GRPC_STATUS,
-                                (tonic::Code::Unimplemented as i32).into(),
-                            );
-                        headers
-                            .insert(
-                                http::header::CONTENT_TYPE,
-                                tonic::metadata::GRPC_CONTENT_TYPE,
-                            );
-                        Ok(response)
-                    })
-                }
-            }
-        }
-    }
-    impl<T> Clone for SandboxServiceServer<T> {
-        fn clone(&self) -> Self {
-            let inner = self.inner.clone();
-            Self {
-                inner,
-                accept_compression_encodings: self.accept_compression_encodings,
-                send_compression_encodings: self.send_compression_encodings,
-                max_decoding_message_size: self.max_decoding_message_size,
-                max_encoding_message_size: self.max_encoding_message_size,
-            }
-        }
-    }
-    /// Generated gRPC service name
-    pub const SERVICE_NAME: &str = "sandboxctl.v1.SandboxService";
-    impl<T> tonic::server::NamedService for SandboxServiceServer<T> {
         const NAME: &'static str = SERVICE_NAME;
     }
 }
@@ -9210,6 +9457,9 @@ pub struct RollbackRequest {
     /// The snapshot's name or ID. It must have the sandbox's team, backend, image, workspace and `read_only_root`.
     #[prost(string, tag = "2")]
     pub snapshot: ::prost::alloc::string::String,
+    /// Instead of `snapshot`, the ID of a call that has a checkpoint, or a unique prefix of it.
+    #[prost(string, tag = "3")]
+    pub before_call: ::prost::alloc::string::String,
 }
 /// Confirms that the sandbox has the snapshot's files.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

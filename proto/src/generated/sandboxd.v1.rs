@@ -2782,6 +2782,9 @@ pub struct SurveyResponse {
         ::prost::alloc::string::String,
         ::prost::alloc::string::String,
     >,
+    /// Whether `path` is a copied directory without a repository that the daemon can read. It has a patch, and nothing else.
+    #[prost(bool, tag = "5")]
+    pub no_history: bool,
 }
 /// One message in a `Receive` stream.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -2965,6 +2968,12 @@ pub struct Patch {
     /// sandbox is rejected.
     #[prost(string, repeated, tag = "4")]
     pub ancestors: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The form in which to send the changes.
+    #[prost(enumeration = "PatchFormat", tag = "5")]
+    pub format: i32,
+    /// A directory to put before each path of a patch, such as `src/`.
+    #[prost(string, tag = "6")]
+    pub path_prefix: ::prost::alloc::string::String,
 }
 /// One message in a `Send` stream. For a patch, the lists of omitted paths follow the data.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -2988,6 +2997,9 @@ pub struct SendResponse {
     /// this field.
     #[prost(string, optional, tag = "6")]
     pub base: ::core::option::Option<::prost::alloc::string::String>,
+    /// With `PATCH_FORMAT_FILES`, the file whose content starts in the next message.
+    #[prost(message, optional, tag = "7")]
+    pub changed: ::core::option::Option<ChangedFile>,
 }
 /// A request to mark a repository.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -2995,6 +3007,9 @@ pub struct MarkRequest {
     /// The repository's root directory.
     #[prost(string, tag = "1")]
     pub path: ::prost::alloc::string::String,
+    /// For a directory that is no repository, more rules in `.gitignore` format for the files that patches omit.
+    #[prost(string, tag = "2")]
+    pub ignore_rules: ::prost::alloc::string::String,
 }
 /// Confirms that the repository was marked.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -3026,6 +3041,92 @@ pub struct MarkedRepository {
     /// The ID of the marked tree, in hexadecimal. Empty if it could not be marked.
     #[prost(string, tag = "2")]
     pub tree: ::prost::alloc::string::String,
+}
+/// A request for the unpushed commits of the repositories in the workspace.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ListUnpushedRequest {
+    /// Older commits came with their repository. In milliseconds since the Unix epoch.
+    #[prost(int64, tag = "1")]
+    pub since_ms: i64,
+}
+/// The result of `ListUnpushed`.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ListUnpushedResponse {
+    /// At most 100 branches.
+    #[prost(message, repeated, tag = "1")]
+    pub branches: ::prost::alloc::vec::Vec<UnpushedBranch>,
+}
+/// A branch with commits that no remote-tracking branch has.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct UnpushedBranch {
+    /// The repository's root directory.
+    #[prost(string, tag = "1")]
+    pub path: ::prost::alloc::string::String,
+    /// The branch's name, or `HEAD` if that is on no branch.
+    #[prost(string, tag = "2")]
+    pub name: ::prost::alloc::string::String,
+    /// The branch's latest commit.
+    #[prost(string, tag = "3")]
+    pub commit: ::prost::alloc::string::String,
+    /// The number of such commits.
+    #[prost(uint64, tag = "4")]
+    pub commits: u64,
+}
+/// A file that differs from the baseline. Its old content follows as data, and then its new content.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ChangedFile {
+    /// The path, relative to the repository's root.
+    #[prost(bytes = "bytes", tag = "1")]
+    pub path: ::prost::bytes::Bytes,
+    /// The file in the baseline. Absent if it is new.
+    #[prost(message, optional, tag = "2")]
+    pub old: ::core::option::Option<FileVersion>,
+    /// The file in the work tree. Absent if it was deleted.
+    #[prost(message, optional, tag = "3")]
+    pub new: ::core::option::Option<FileVersion>,
+}
+/// One version of a file.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct FileVersion {
+    /// The mode, as git writes it in octal: 100644, 100755, or 120000 for a symbolic link, whose content is its target.
+    #[prost(uint32, tag = "1")]
+    pub mode: u32,
+    /// The size of the content.
+    #[prost(uint64, tag = "2")]
+    pub size: u64,
+}
+/// The forms in which changes can be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
+#[repr(i32)]
+pub enum PatchFormat {
+    /// A patch for `git apply`.
+    Unspecified = 0,
+    /// The changed lines of each file, as `git diff --stat` prints them.
+    Stat = 1,
+    /// Each `ChangedFile` with its whole content.
+    Files = 2,
+}
+impl PatchFormat {
+    /// String value of the enum field names used in the ProtoBuf definition.
+    ///
+    /// The values are not transformed in any way and thus are considered stable
+    /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+    pub fn as_str_name(&self) -> &'static str {
+        match self {
+            Self::Unspecified => "PATCH_FORMAT_UNSPECIFIED",
+            Self::Stat => "PATCH_FORMAT_STAT",
+            Self::Files => "PATCH_FORMAT_FILES",
+        }
+    }
+    /// Creates an enum from field names used in the ProtoBuf definition.
+    pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+        match value {
+            "PATCH_FORMAT_UNSPECIFIED" => Some(Self::Unspecified),
+            "PATCH_FORMAT_STAT" => Some(Self::Stat),
+            "PATCH_FORMAT_FILES" => Some(Self::Files),
+            _ => None,
+        }
+    }
 }
 /// Generated client implementations.
 pub mod repo_service_client {
@@ -3232,6 +3333,31 @@ pub mod repo_service_client {
                 .insert(GrpcMethod::new("sandboxd.v1.RepoService", "MarkAll"));
             self.inner.unary(req, path, codec).await
         }
+        /// Lists the branches with recent commits that no remote-tracking branch has.
+        pub async fn list_unpushed(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ListUnpushedRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListUnpushedResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.RepoService/ListUnpushed",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.RepoService", "ListUnpushed"));
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -3281,6 +3407,14 @@ pub mod repo_service_server {
             &self,
             request: tonic::Request<super::MarkAllRequest>,
         ) -> std::result::Result<tonic::Response<super::MarkAllResponse>, tonic::Status>;
+        /// Lists the branches with recent commits that no remote-tracking branch has.
+        async fn list_unpushed(
+            &self,
+            request: tonic::Request<super::ListUnpushedRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ListUnpushedResponse>,
+            tonic::Status,
+        >;
     }
     /// Transfers git history into and out of the sandbox, as packs together with their refs and shallow boundary. The
     /// service does not need git in the sandbox, has no credentials, and never contacts a remote. Object IDs are SHA-1, in
@@ -3572,6 +3706,51 @@ pub mod repo_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = MarkAllSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxd.v1.RepoService/ListUnpushed" => {
+                    #[allow(non_camel_case_types)]
+                    struct ListUnpushedSvc<T: RepoService>(pub Arc<T>);
+                    impl<
+                        T: RepoService,
+                    > tonic::server::UnaryService<super::ListUnpushedRequest>
+                    for ListUnpushedSvc<T> {
+                        type Response = super::ListUnpushedResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ListUnpushedRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as RepoService>::list_unpushed(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ListUnpushedSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(

@@ -48,7 +48,7 @@ pub(super) fn mark_all(context: &DaemonContext, request: MarkAllRequest) -> Mark
     MarkAllResponse { repositories }
 }
 
-fn find_all(context: &DaemonContext) -> Vec<PathBuf> {
+pub(super) fn find_all(context: &DaemonContext) -> Vec<PathBuf> {
     let mut tops = repositories_in(&context.workspace);
     if !context.workdir.starts_with(&context.workspace) {
         tops.extend(repositories_in(&context.workdir));

@@ -19,7 +19,7 @@ use sha1::{Digest, Sha1};
 use super::worktree;
 use crate::setup::DaemonContext;
 
-const MARK: &str = "refs/sandboxd/arrived";
+pub(super) const MARK: &str = "refs/sandboxd/arrived";
 const MARKED_BY: &str = "refs/sandboxd/marked-by";
 
 /// Marks `tree`, which must be among the repository's own objects.
@@ -173,7 +173,7 @@ fn side_store(repository: &Repository, context: &DaemonContext) -> PathBuf {
 }
 
 /// A place in the user's home that stands for `directory`.
-fn cache_entry(directory: &Path, context: &DaemonContext) -> PathBuf {
+pub(super) fn cache_entry(directory: &Path, context: &DaemonContext) -> PathBuf {
     let directory = directory
         .canonicalize()
         .unwrap_or_else(|_| directory.to_owned());

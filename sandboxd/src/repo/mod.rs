@@ -5,12 +5,16 @@
 
 mod arrival;
 mod base;
+mod files;
+mod index;
 mod lfs;
 mod mark;
 mod patch;
 mod receive;
 mod send;
+mod shadow;
 mod steps;
+mod unpushed;
 mod worktree;
 
 use std::{
@@ -55,15 +59,32 @@ impl RepoService for Repos {
         request: Request<SurveyRequest>,
     ) -> Result<Response<SurveyResponse>, Status> {
         let context = self.configured_context().clone();
-        Ok(Response::new(
-            blocking::run(move || {
-                survey(&find_repository(
-                    request.get_ref().path.as_deref(),
-                    &context,
-                )?)
-            })
-            .await?,
-        ))
+        let find_and_survey = move || {
+            let path = request.get_ref().path.as_deref();
+            let surveyed = find_repository(path, &context).and_then(|top| survey(&top));
+            if surveyed.is_err()
+                && path.is_none()
+                && shadow::open(&context.workspace, &context).is_some()
+            {
+                return Ok(SurveyResponse {
+                    path: context.workspace.to_string_lossy().into_owned(),
+                    no_history: true,
+                    ..Default::default()
+                });
+            }
+            surveyed
+        };
+        Ok(Response::new(blocking::run(find_and_survey).await?))
+    }
+
+    async fn list_unpushed(
+        &self,
+        request: Request<ListUnpushedRequest>,
+    ) -> Result<Response<ListUnpushedResponse>, Status> {
+        let context = self.configured_context().clone();
+        let list = move || Ok(unpushed::list(&context, request.get_ref().since_ms));
+        let branches = blocking::run(list).await?;
+        Ok(Response::new(ListUnpushedResponse { branches }))
     }
 
     async fn receive(
@@ -100,7 +121,7 @@ impl RepoService for Repos {
         Ok(Response::new(blocking::stream(move |replies| match item {
             Some(Item::Pack(range)) => send::pack(&open(&path)?, &range, replies),
             Some(Item::Lfs(oid)) => send::lfs_object(&open(&path)?, &oid, replies),
-            Some(Item::Patch(patch)) => patch::send(&open(&path)?, &patch, &context, replies),
+            Some(Item::Patch(patch)) => patch::send(&path, &patch, &context, replies),
             None => Err(Reason::InvalidInput.because("nothing is named to send")),
         })))
     }
@@ -108,11 +129,16 @@ impl RepoService for Repos {
     async fn mark(&self, request: Request<MarkRequest>) -> Result<Response<MarkResponse>, Status> {
         let context = self.configured_context().clone();
         let mark_copy = move || {
-            let repository = open(&context.absolute(&request.get_ref().path))?;
+            let MarkRequest { path, ignore_rules } = request.into_inner();
+            let top = context.absolute(&path);
+            let Ok(repository) = open(&top) else {
+                return shadow::create(&top, &ignore_rules, &context);
+            };
             if repository.commondir().join("lfs").exists() {
                 lfs::install_filter(&repository).map_err(git_error)?;
             }
-            mark::set_to_work_tree(&repository, None, &context).map_err(git_error)
+            mark::set_to_work_tree(&repository, None, &context).map_err(git_error)?;
+            Ok(())
         };
         blocking::run(mark_copy).await?;
         Ok(Response::new(MarkResponse {}))
@@ -145,6 +171,8 @@ fn configure(home: &Path) {
         let _ = git2::opts::set_cache_max_size(16 << 20);
         // A pack's checksum is checked as it arrives, and the host checks all that leaves.
         git2::opts::strict_hash_verification(false);
+        // A partial clone lacks the content of the files that a sparse checkout leaves out.
+        git2::opts::strict_object_creation(false);
     });
 }
 

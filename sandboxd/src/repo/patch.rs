@@ -7,40 +7,66 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use git2::{Delta, Diff, DiffFindOptions, DiffFormat, DiffOptions, FileMode, Repository, Tree};
+use git2::{
+    Delta, Diff, DiffFindOptions, DiffFormat, DiffOptions, DiffStatsFormat, FileMode, Repository,
+    Tree,
+};
 use sandboxd_proto::{
     Failure, Result,
-    daemon::{Patch, SendResponse},
+    daemon::{Patch, PatchFormat, SendResponse},
 };
 use tempfile::TempDir;
 
-use super::{base, git_error, lfs, mark, open, send::writer, worktree};
+use super::{base, files, git_error, lfs, mark, open, send::writer, shadow, worktree};
 use crate::{blocking::Replies, setup::DaemonContext};
 
 /// How many paths one message lists, which keeps it within what the controller accepts.
 const PATHS_PER_MESSAGE: usize = 250;
+const STAT_WIDTH: usize = 100;
 
 pub(super) fn send(
-    repository: &Repository,
+    top: &Path,
     patch: &Patch,
     context: &DaemonContext,
     replies: &Replies<SendResponse>,
 ) -> Result<()> {
+    // A directory that arrived without a repository keeps its record, even if it has become one since.
+    let shadow = shadow::open(top, context).filter(|_| patch.base.is_none());
+    let is_shadow = shadow.is_some();
+    let repository = &match shadow {
+        Some(shadow) => shadow,
+        None => open(top)?,
+    };
     let _scratch = write_to_scratch(repository)?;
-    let base = base::choose(repository, patch, context)?;
+    let base = if is_shadow {
+        Some(shadow::base(repository)?)
+    } else {
+        base::choose(repository, patch, context)?
+    };
     let snapshot = worktree::snapshot(repository, base.as_ref()).map_err(git_error)?;
     let current = repository.find_tree(snapshot.tree).map_err(git_error)?;
-    let diff = compare(repository, base.as_ref(), &current).map_err(git_error)?;
+    let diff = compare(repository, base.as_ref(), &current, patch).map_err(git_error)?;
 
     replies.send(SendResponse {
         base: patch.base.clone(),
         ..Default::default()
     })?;
+    let send_error = |error| Failure::io("send the patch", error);
     let mut output = writer(replies);
-    print(&diff, &mut output).map_err(git_error)?;
-    output
-        .flush()
-        .map_err(|error| Failure::io("send the patch", error))?;
+    match patch.format() {
+        PatchFormat::Unspecified => print(&diff, &mut output).map_err(git_error)?,
+        PatchFormat::Stat if diff.deltas().len() == 0 => {}
+        PatchFormat::Stat => {
+            let stats = diff
+                .stats()
+                .and_then(|stats| stats.to_buf(DiffStatsFormat::FULL, STAT_WIDTH));
+            output
+                .write_all(&stats.map_err(git_error)?)
+                .map_err(send_error)?;
+        }
+        PatchFormat::Files => files::send(repository, &diff, replies)?,
+    }
+    output.flush().map_err(send_error)?;
 
     let mut nested = BTreeSet::from_iter(snapshot.nested);
     let mut pointers = Vec::new();
@@ -52,7 +78,7 @@ pub(super) fn send(
         let Some(path) = file.path() else { continue };
         if file.mode() == FileMode::Commit {
             nested.insert(path.to_owned());
-        } else if lfs::is_tracked(repository, path) {
+        } else if patch.format() == PatchFormat::Unspecified && lfs::is_tracked(repository, path) {
             pointers.push(path.to_owned());
         }
     }
@@ -91,18 +117,22 @@ fn compare<'a>(
     repository: &'a Repository,
     base: Option<&Tree>,
     current: &Tree,
+    patch: &Patch,
 ) -> Result<Diff<'a>, git2::Error> {
     let mut options = DiffOptions::new();
     // The repository's `diff.noprefix` would give a patch that applies to other paths.
     options
         .show_binary(true)
         .id_abbrev(40)
-        .old_prefix("a/")?
-        .new_prefix("b/")?;
+        .old_prefix(format!("a/{}", patch.path_prefix))?
+        .new_prefix(format!("b/{}", patch.path_prefix))?;
     let mut diff = repository.diff_tree_to_tree(base, Some(current), Some(&mut options))?;
-    diff.find_similar(Some(
-        DiffFindOptions::new().renames(true).exact_match_only(true),
-    ))?;
+    // The header of a rename has its paths without the prefix.
+    if patch.format() != PatchFormat::Files && patch.path_prefix.is_empty() {
+        diff.find_similar(Some(
+            DiffFindOptions::new().renames(true).exact_match_only(true),
+        ))?;
+    }
     Ok(diff)
 }
 

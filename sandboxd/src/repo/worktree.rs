@@ -18,7 +18,7 @@ use git2::{
 };
 use nix::sys::statfs;
 
-use super::lfs;
+use super::{index, lfs};
 
 const GITLINK: u32 = 0o160_000;
 
@@ -46,7 +46,7 @@ pub(super) fn snapshot(
     let top = repository
         .workdir()
         .ok_or_else(|| git2::Error::from_str("the repository has no work tree"))?;
-    let mut index = repository.index()?;
+    let mut index = index::load(repository)?;
     let mut base_index = Index::new()?;
     if let Some(base) = base {
         base_index.read_tree(base)?;
@@ -98,7 +98,7 @@ pub(super) fn snapshot(
         }
     }
     Ok(Snapshot {
-        tree: index.write_tree()?,
+        tree: index.write_tree_to(repository)?,
         submodules,
         nested,
         unreadable: Vec::from_iter(unreadable),

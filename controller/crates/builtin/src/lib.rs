@@ -62,6 +62,8 @@ fn enabled_tools(spec: &Spec) -> Vec<AnyTool> {
         tools.push(AnyTool::new(git::GitFetch));
         tools.push(AnyTool::new(git::GitPush));
         tools.push(AnyTool::new(git::OpenPullRequest));
+        tools.push(AnyTool::new(git::ReadPullRequest));
+        tools.push(AnyTool::new(git::UpdatePullRequest));
     }
     if web.fetch {
         tools.push(AnyTool::new(web::WebFetch));

@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use sandboxctl_server::client::{Client, text::format_approval};
+use sandboxctl_server::client::{
+    Client,
+    text::{format_approval, format_quoted, format_rules},
+};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{Approval, DecideRequest, GetApprovalRequest, ListApprovalsRequest},
@@ -20,12 +23,11 @@ use crate::{
 
 /// How often an open prompt checks whether its call has been decided elsewhere.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// The prompt mentions the `a` answer only if the rules that it would add fit in this many bytes.
-const MAX_RULES_SHOWN: usize = 300;
 const NO_LONGER_PENDING: &str = "That call is no longer waiting.";
 
 pub(crate) async fn run(client: &Client, args: Approvals) -> Result<()> {
     match args.call_id {
+        Some(call_id) if args.patch => show_patch(client, call_id).await,
         Some(call_id) => show(client, call_id, args.listing).await,
         None if args.watch => watch(client, args.listing).await,
         None => list(client, args.listing).await,
@@ -82,16 +84,37 @@ async fn show(client: &Client, call_id: String, listing: OutputOptions) -> Resul
         object["detail"] = approval.detail.into();
         display::json(&object);
     } else {
-        display::line(&format_approval(&approval));
+        display::line(&format_approval(&approval, display::colours(io::stdout())));
     }
     Ok(())
 }
 
-pub(crate) async fn approve(client: &Client, call_id: String, always: bool) -> Result<()> {
+async fn show_patch(client: &Client, call_id: String) -> Result<()> {
+    let patch = get_patch(client, call_id).await?;
+    if patch.is_empty() {
+        return Err(Reason::InvalidInput
+            .because("this call has no patch; only a push with changes has one")
+            .hint("leave out --patch to see the call in full"));
+    }
+    if io::stdout().is_terminal() {
+        display::line(&format_quoted(&patch, display::colours(io::stdout())));
+    } else {
+        display::line(&patch);
+    }
+    Ok(())
+}
+
+pub(crate) async fn approve(
+    client: &Client,
+    call_id: String,
+    always: bool,
+    prefix: bool,
+) -> Result<()> {
     let request = DecideRequest {
         call_id,
         approve: true,
-        always,
+        always: always || prefix,
+        prefix,
         ..Default::default()
     };
     decide(client, request).await
@@ -152,10 +175,16 @@ async fn prompt_and_decide(client: &Client, prompter: Prompter, approval: &Appro
     }
     // Ends the blocking prompt when this function returns or is cancelled.
     let _cancel_prompt = prompter.cancel.clone().drop_guard();
+    let mut patch = String::new();
+    if approval.has_patch {
+        patch = get_patch(client, call_id.clone())
+            .await
+            .unwrap_or_else(|failure| failure.to_string());
+    }
     let approval = approval.clone();
     let prompt = move || {
         if approval.questions.is_empty() {
-            prompt_for_approval(&prompter, &approval)
+            prompt_for_approval(&prompter, &approval, &patch)
         } else {
             questions::prompt_for_answers(&prompter, &approval)
         }
@@ -186,33 +215,92 @@ async fn is_gone(client: &Client, call_id: &str) -> bool {
     approval.is_err_and(|failure| failure.reason == Reason::NotFound)
 }
 
-/// Any answer other than yes, no or always denies the call, and is sent to the model as the reason.
-fn prompt_for_approval(prompter: &Prompter, approval: &Approval) -> io::Result<DecideRequest> {
-    let mut prompt = format_approval(approval);
-    let rules = display::format_row(&[approval.narrowest_rules.join(", ")], [0]);
-    if !rules.is_empty() && rules.len() <= MAX_RULES_SHOWN {
-        prompt += &format!("\nAnswer `a` to also allow from now on: {rules}");
-    }
-    prompt += "\n\nAllow? [y/N] ";
-    let answer = prompter.prompt(&prompt)?.unwrap_or_default();
+/// Text that is not one of the choices denies the call, and is sent to the model as the reason.
+fn prompt_for_approval(
+    prompter: &Prompter,
+    approval: &Approval,
+    patch: &str,
+) -> io::Result<DecideRequest> {
+    let colours = display::colours(io::stderr());
+    let has_prefix = format_rules(&approval.prefix_rules).is_some();
+    let choices = format_choices(approval);
     let mut request = DecideRequest {
         call_id: approval.call_id.clone(),
         ..Default::default()
     };
-    match answer.to_lowercase().as_str() {
-        "y" | "yes" => request.approve = true,
-        "a" | "always" => {
-            request.approve = true;
-            request.always = true;
+    let mut shown = format_approval(approval, colours);
+    loop {
+        let answer = prompter
+            .prompt(&format!("{shown}\n\n{choices}"))?
+            .unwrap_or_default();
+        let choice = answer.to_lowercase();
+        match choice.as_str() {
+            "" | "n" | "no" => {}
+            "y" | "yes" => request.approve = true,
+            "a" | "always" => {
+                request.approve = true;
+                request.always = true;
+            }
+            "p" | "prefix" if has_prefix => {
+                request.approve = true;
+                request.always = true;
+                request.prefix = true;
+            }
+            "d" | "diff" if approval.has_patch => {
+                shown = format_quoted(patch, colours);
+                continue;
+            }
+            // A single character is a slip or a question, and no reason.
+            _ if choice == "help" || choice.chars().count() == 1 => {
+                shown = "Type one of these letters, and press Enter. A rule lasts for the life of this sandbox.".into();
+                continue;
+            }
+            _ => request.reason = Some(answer),
         }
-        "" | "n" | "no" => {}
-        _ => request.reason = Some(answer),
+        return Ok(request);
     }
-    Ok(request)
+}
+
+fn format_choices(approval: &Approval) -> String {
+    let mut choices = vec![("y", "allow this call".to_owned())];
+    for (key, rules) in [
+        ("a", &approval.narrowest_rules),
+        ("p", &approval.prefix_rules),
+    ] {
+        if let Some(rules) = format_rules(rules) {
+            choices.push((key, format!("also allow from now on: {rules}")));
+        }
+    }
+    if approval.has_patch {
+        choices.push(("d", "show the patch".into()));
+    }
+    choices.push(("N", "deny, or type a reason for the model".into()));
+    let mut text = String::new();
+    for (key, meaning) in &choices {
+        text += &format!("  {key}  {meaning}\n");
+    }
+    let keys = Vec::from_iter(choices.iter().map(|(key, _)| *key));
+    format!("{text}Allow? [{}/?] ", keys.join("/"))
+}
+
+async fn get_patch(client: &Client, call_id: String) -> Result<String> {
+    let request = GetApprovalRequest {
+        call_id,
+        patch: true,
+    };
+    Ok(client
+        .approvals()
+        .get_approval(request)
+        .await?
+        .into_inner()
+        .patch)
 }
 
 pub(crate) async fn get(client: &Client, call_id: String) -> Result<Approval> {
-    let request = GetApprovalRequest { call_id };
+    let request = GetApprovalRequest {
+        call_id,
+        patch: false,
+    };
     let response = client.approvals().get_approval(request).await?;
     Ok(response.into_inner().approval.unwrap_or_default())
 }
@@ -242,6 +330,7 @@ fn to_json(approval: &Approval) -> Value {
         "summary": approval.summary,
         "reason": approval.reason,
         "narrowest_rules": approval.narrowest_rules,
+        "prefix_rules": approval.prefix_rules,
         "asked": display::time(approval.asked_ms),
         "questions": Value::from_iter(questions),
     })

@@ -1,28 +1,52 @@
 //! The `diff` command.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+};
 
 use futures_util::TryStreamExt;
+use sandboxctl_host::directory::repository::enclosing_tree;
 use sandboxctl_server::client::{Client, text::sanitize};
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{Patch, SendResponse, send_request::Item},
+    daemon::{Patch, PatchFormat, SendResponse, send_request::Item},
 };
 
 use crate::{
     args::Repository,
     display::{self, PathList},
     repository::{export, survey},
+    sandboxes,
 };
 
 /// How many omitted paths of each kind are named. The rest are counted.
 const MAX_NAMED: usize = 50;
 
-pub(crate) async fn run(client: &Client, args: Repository, base: Option<String>) -> Result<()> {
+pub(crate) async fn run(
+    client: &Client,
+    args: Repository,
+    base: Option<String>,
+    stat: bool,
+) -> Result<()> {
     let repository = survey(client, &args).await?.repository.unwrap_or_default();
     let path = &repository.path;
+    let format = if stat {
+        PatchFormat::Stat
+    } else {
+        PatchFormat::Unspecified
+    };
+    let mut path_prefix = String::new();
+    if repository.no_history && !stat {
+        let copied_from = sandboxes::get(client, args.id.clone()).await?.copied_from;
+        path_prefix = copied_from
+            .and_then(|directory| path_in_repository(directory.as_ref()))
+            .unwrap_or_default();
+    }
     let patch = Patch {
         base: base.clone(),
+        format: format.into(),
+        path_prefix,
         ..Default::default()
     };
     let mut chunks = export(client, &args.id, path, Item::Patch(patch));
@@ -44,6 +68,7 @@ pub(crate) async fn run(client: &Client, args: Repository, base: Option<String>)
             unreadable,
             ignored,
             base: _,
+            changed: _,
         } = chunk;
         if is_terminal {
             write_sanitized(&mut decoder, &data);
@@ -62,6 +87,15 @@ pub(crate) async fn run(client: &Client, args: Repository, base: Option<String>)
     }
     omitted.report();
     Ok(())
+}
+
+/// `git apply` takes a patch's paths from the top of the repository, even in a subdirectory, and skips the others silently.
+fn path_in_repository(directory: &Path) -> Option<String> {
+    let relative = directory
+        .strip_prefix(enclosing_tree(directory)?)
+        .ok()?
+        .to_str()?;
+    (!relative.is_empty()).then(|| format!("{relative}/"))
 }
 
 /// `decoder` holds on to a character that is split between two chunks.

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use sandboxctl_server::client::text::{escape, is_deceptive, sanitize, sanitize_line};
+use sandboxctl_server::client::text::{Colours, escape, is_deceptive, sanitize, sanitize_line};
 use sandboxd_proto::Failure;
 use serde_json::{Value, json};
 
@@ -73,6 +73,17 @@ pub(crate) fn failure_json(failure: &Failure) -> Value {
         "hint": failure.hint,
         "retryable": failure.reason.retryable(),
     })
+}
+
+/// Follows the `NO_COLOR` convention.
+pub(crate) fn colours(stream: impl IsTerminal) -> Colours {
+    let is_refused = crate::non_empty_env("NO_COLOR").is_some()
+        || crate::non_empty_env("TERM").as_deref() == Some("dumb");
+    if stream.is_terminal() && !is_refused {
+        Colours::On
+    } else {
+        Colours::Off
+    }
 }
 
 /// Prints an escaped line on standard error.

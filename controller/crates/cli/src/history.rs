@@ -24,6 +24,10 @@ pub(crate) async fn log(client: &Client, args: Log) -> Result<()> {
         sandbox: args.id,
         follow: args.follow,
         for_end_user: args.end_user,
+        tools: args.tool,
+        statuses: args.status,
+        since_ms: args.since.map(|since| since.ms()),
+        tail: args.tail,
     };
     let stream = client.history().log(request).await?.into_inner();
     if !args.listing.json {

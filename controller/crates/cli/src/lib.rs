@@ -6,6 +6,7 @@
 //! returns its exit code or a [`Failure`], which `main` reports. Only `serve` runs a controller in this process.
 
 mod agent;
+mod apply;
 mod approvals;
 mod args;
 mod artifacts;
@@ -23,6 +24,7 @@ mod history;
 mod image_check;
 mod image_store;
 mod images;
+mod inherited_ignores;
 mod input;
 mod interrupted;
 mod logging;
@@ -31,6 +33,7 @@ mod pack;
 mod project;
 mod pull;
 mod questions;
+mod remove;
 mod repository;
 mod sandboxes;
 mod secrets;
@@ -236,7 +239,7 @@ async fn dispatch(
             sandboxes::inspect(&connect().await?, id, listing).await?
         }
         Command::Update(args) => sandboxes::update(&connect().await?, args).await?,
-        Command::Rm(args) => return sandboxes::remove_all(&connect().await?, args).await,
+        Command::Rm(args) => return remove::run(&connect().await?, args).await,
         Command::Prune { older_than } => sandboxes::prune(&connect().await?, older_than).await?,
         Command::Renew { ids, snapshot } => {
             sandboxes::renew(&connect().await?, ids, snapshot).await?
@@ -245,9 +248,11 @@ async fn dispatch(
         Command::Resume { id } => sandboxes::resume(&connect().await?, id).await?,
         Command::Snapshot(command) => return snapshots::run(&connect().await?, command).await,
         Command::Fork(args) => snapshots::fork(&connect().await?, args).await?,
-        Command::Rollback { id, snapshot } => {
-            snapshots::rollback(&connect().await?, id, snapshot).await?
-        }
+        Command::Rollback {
+            id,
+            snapshot,
+            before,
+        } => snapshots::rollback(&connect().await?, id, snapshot, before).await?,
         Command::Attach(options) => {
             images::attach(&connect().await?, options, controller.token_file).await?
         }
@@ -264,9 +269,12 @@ async fn dispatch(
             destination,
         } => copy::run(&connect().await?, &source, &destination).await?,
         Command::Pack(args) => pack::run(args).await?,
-        Command::Diff { repository, base } => {
-            diff::run(&connect().await?, repository, base).await?
-        }
+        Command::Diff {
+            repository,
+            base,
+            stat,
+        } => diff::run(&connect().await?, repository, base, stat).await?,
+        Command::Apply(args) => apply::run(&connect().await?, args).await?,
         Command::Pull(args) => pull::run(&connect().await?, args).await?,
         Command::Artifacts(command) => artifacts::run(&connect().await?, command).await?,
 
@@ -284,9 +292,11 @@ async fn dispatch(
             calls::check_policy(&connect().await?, args).await?
         }
         Command::Approvals(args) => approvals::run(&connect().await?, args).await?,
-        Command::Approve { call_id, always } => {
-            approvals::approve(&connect().await?, call_id, always).await?
-        }
+        Command::Approve {
+            call_id,
+            always,
+            prefix,
+        } => approvals::approve(&connect().await?, call_id, always, prefix).await?,
         Command::Deny { call_id, reason } => {
             approvals::deny(&connect().await?, call_id, reason).await?
         }

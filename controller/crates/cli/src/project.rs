@@ -72,6 +72,11 @@ impl Project {
         })
     }
 
+    /// Whether a path, relative to the directory, is among the controller's own files.
+    pub(crate) fn is_controller_file(&self, path: &Path) -> bool {
+        is_inside_any(&self.root.join(path), &self.controller_files)
+    }
+
     pub(crate) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
         if repository::is_git_dir(&self.root) {
             return git_dir::pack_bare(archive, &self.root, ".".as_ref(), self);

@@ -49,6 +49,14 @@ pub(crate) async fn run(client: &Client, args: Repository) -> Result<()> {
     }
     let previous = tracking_refs(&prefix)?;
     skip_conflicting(&mut branches, &prefix, &previous);
+    if repository.no_history {
+        return Err(Reason::NotFound
+            .because(format!(
+                "{} is not a git repository that can be pulled",
+                repository.path
+            ))
+            .hint("run `sandboxctl apply` or `sandboxctl diff` to get its changes"));
+    }
     if branches.is_empty() {
         return Err(Reason::NotFound
             .because(format!("{} has no branch with a commit", repository.path))

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use futures_util::future::join_all;
 use sandboxctl_config::DurationSetting;
 use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::Backends;
@@ -16,11 +15,11 @@ use serde_json::{Value, json};
 use tonic::Streaming;
 
 use crate::{
-    args::{Create, LifetimeOptions, List, OutputOptions, Remove, SandboxOptions, Update},
+    args::{Create, LifetimeOptions, List, OutputOptions, SandboxOptions, Update},
     bar::Bar,
     copy,
     display::{self, PathList},
-    interrupted::Change,
+    inherited_ignores,
     project::Project,
 };
 
@@ -97,7 +96,7 @@ pub(crate) async fn create(
     })
 }
 
-fn create_request(
+pub(crate) fn create_request(
     client: &Client,
     backends: &Backends,
     options: SandboxOptions,
@@ -125,6 +124,7 @@ fn create_request(
         group,
         hostname,
         lsp,
+        toolchain,
         memory,
         cpus,
         pids,
@@ -170,6 +170,7 @@ fn create_request(
         group,
         hostname,
         languages: lsp,
+        toolchains: toolchain,
         repo,
         host_env,
         labels: label.into_iter().collect(),
@@ -182,14 +183,20 @@ fn create_request(
 /// Uploads the `--copy` directory to a provisional sandbox. Keeps the sandbox if that works, and removes it if not.
 async fn upload_project(client: &Client, sandbox: &Sandbox, project: Project) -> Result<()> {
     report_withheld(project.withheld.iter().map(PathBuf::as_path));
+    let request = KeepRequest {
+        sandbox: sandbox.id.clone(),
+        copied_from: project
+            .root
+            .to_str()
+            .filter(|_| client.is_local)
+            .map(str::to_owned),
+        ignore_rules: inherited_ignores::collect(&project.root),
+    };
     let pack = move |archive: &mut copy::Archive| project.pack(archive);
     if let Err(failure) = copy::upload(client, &sandbox.id, ".", sandbox.workspace(), pack).await {
         let _ = remove(client, sandbox.id.clone()).await;
         return Err(failure);
     }
-    let request = KeepRequest {
-        sandbox: sandbox.id.clone(),
-    };
     client.sandboxes().keep(request).await?;
     Ok(())
 }
@@ -285,7 +292,7 @@ pub(crate) async fn get(client: &Client, sandbox: String) -> Result<Sandbox> {
     Ok(response.into_inner().sandbox.unwrap_or_default())
 }
 
-async fn find_by_labels(client: &Client, labels: Vec<String>) -> Result<Vec<Sandbox>> {
+pub(crate) async fn find_by_labels(client: &Client, labels: Vec<String>) -> Result<Vec<Sandbox>> {
     let request = ListSandboxesRequest { labels };
     let response = client.sandboxes().list_sandboxes(request).await?;
     Ok(response.into_inner().sandboxes)
@@ -297,14 +304,14 @@ pub(crate) async fn list(client: &Client, args: List) -> Result<()> {
         display::json(&sandboxes.iter().map(to_json).collect());
     } else {
         let header = [
-            "ID", "NAME", "BACKEND", "STATE", "MODE", "TEAM", "CREATED", "IMAGE",
+            "ID", "NAME", "BACKEND", "STATE", "MODE", "TEAM", "CREATED", "IMAGE", "FOLDER",
         ];
         display::table_with_header(header, sandboxes.into_iter().map(to_row));
     }
     Ok(())
 }
 
-fn to_row(sandbox: Sandbox) -> [String; 8] {
+fn to_row(sandbox: Sandbox) -> [String; 9] {
     let state = if sandbox.lease_ended {
         format!("{} (lease ended)", sandbox.state)
     } else {
@@ -319,6 +326,7 @@ fn to_row(sandbox: Sandbox) -> [String; 8] {
         sandbox.team,
         display::time(sandbox.created_ms),
         sandbox.image.unwrap_or_default(),
+        sandbox.mount.or(sandbox.copied_from).unwrap_or_default(),
     ]
 }
 
@@ -348,6 +356,10 @@ pub(crate) async fn update(client: &Client, args: Update) -> Result<()> {
         allow_private: args.allow_private,
         remove_hosts: args.remove_host,
         reload: args.reload,
+        allow_rules: args.allow,
+        ask_rules: args.ask,
+        deny_rules: args.deny,
+        remove_rules: args.remove_rule,
         lifetimes: Some(args.lifetimes.into()),
     };
     let response = client.sandboxes().update(request).await?.into_inner();
@@ -399,33 +411,6 @@ pub(crate) async fn remove(client: &Client, sandbox: String) -> Result<()> {
     };
     client.sandboxes().remove(request).await?;
     Ok(())
-}
-
-/// Runs the `rm` command. A sandbox that cannot be removed does not stop the removal of the others.
-pub(crate) async fn remove_all(client: &Client, args: Remove) -> Result<u8> {
-    let Remove {
-        mut ids,
-        label,
-        force,
-    } = args;
-    if !label.is_empty() {
-        for sandbox in find_by_labels(client, label).await? {
-            display::line(&sandbox.id);
-            ids.push(sandbox.id);
-        }
-    }
-    let removals = ids.into_iter().map(async |sandbox| {
-        let request = RemoveRequest { sandbox, force };
-        client.sandboxes().remove(request).await
-    });
-    let mut exit_code = 0;
-    for result in join_all(removals).await {
-        if let Err(status) = result {
-            display::error(&Change::Remove.explain(status.into()));
-            exit_code = 1;
-        }
-    }
-    Ok(exit_code)
 }
 
 pub(crate) async fn renew(
@@ -497,6 +482,8 @@ fn to_json(sandbox: &Sandbox) -> Value {
         "workspace": sandbox.workspace,
         "working_directory": sandbox.working_directory,
         "mount": sandbox.mount,
+        "copied_from": sandbox.copied_from,
+        "checkpoints": sandbox.checkpoints,
         "withheld": sandbox.withheld,
         "user": sandbox.user,
         "memory": sandbox.memory,

@@ -118,8 +118,17 @@ async fn remove_all(client: &Client, mut ids: Vec<String>, labels: Vec<String>) 
     Ok(exit_code)
 }
 
-pub(crate) async fn rollback(client: &Client, sandbox: String, snapshot: String) -> Result<()> {
-    let request = RollbackRequest { sandbox, snapshot };
+pub(crate) async fn rollback(
+    client: &Client,
+    sandbox: String,
+    snapshot: Option<String>,
+    before_call: Option<String>,
+) -> Result<()> {
+    let request = RollbackRequest {
+        sandbox,
+        snapshot: snapshot.unwrap_or_default(),
+        before_call: before_call.unwrap_or_default(),
+    };
     client.snapshots().rollback(request).await?;
     Ok(())
 }

@@ -13,7 +13,8 @@ use rustix::{
     io::ioctl_fionbio,
     termios::{self, OptionalActions, Termios},
 };
-use sandboxd_proto::{daemon::TerminalSize, transport::CHUNK};
+use sandboxctl_server::client::text::sanitize_line;
+use sandboxd_proto::{Failure, daemon::TerminalSize, transport::CHUNK};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -152,6 +153,19 @@ impl Prompter {
             terminal,
             cancel: CancellationToken::new(),
         })
+    }
+
+    /// Asks a question whose answer is no, unless the user types yes.
+    ///
+    /// `details` are shown first, and must already be escaped.
+    pub(crate) fn confirm(&self, details: &str, question: &str) -> sandboxd_proto::Result<bool> {
+        let answer = self
+            .prompt(&format!("{details}\n{} [y/N] ", sanitize_line(question)))
+            .map_err(|error| Failure::io("prompt on the terminal", error))?;
+        Ok(matches!(
+            answer.unwrap_or_default().to_lowercase().as_str(),
+            "y" | "yes"
+        ))
     }
 
     /// Prints `question` and reads one line. Returns `None` at the end of input.

@@ -39,8 +39,8 @@ impl BackendName {
     /// Whether the backend takes `key`, which is one of those that not every backend takes.
     fn accepts(self, key: &str) -> bool {
         let keys: &[&str] = match self {
-            Self::Local => &["image", "pull", "host_paths", "toolchains"],
-            Self::Docker => &["image", "runtime", "pull"],
+            Self::Local => &["image", "pull", "host_paths", "toolchains", "checkpoints"],
+            Self::Docker => &["image", "runtime", "pull", "checkpoints"],
             Self::Kubernetes => &["image", "runtime", "pull", "kubernetes", "network"],
         };
         keys.contains(&key)
@@ -59,6 +59,7 @@ impl BackendName {
             ("image", settings.image.is_some()),
             ("runtime", settings.runtime.is_some()),
             ("pull", pull),
+            ("checkpoints", settings.checkpoints > 0),
             ("kubernetes", settings.kubernetes.is_some()),
             ("network", network.cluster),
         ];

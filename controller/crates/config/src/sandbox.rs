@@ -30,6 +30,7 @@ pub struct SandboxSettings {
     pub ttl: Option<DurationSetting>,
     pub idle: Option<DurationSetting>,
     pub pool: u16,
+    pub checkpoints: u16,
     pub kubernetes: Option<KubernetesSettings>,
     /// Not a key of the table. The controller sets it where no container engine is installed or configured.
     #[serde(skip)]
@@ -56,6 +57,7 @@ impl SandboxSettings {
             cpus,
             pids,
             disk,
+            checkpoints,
             kubernetes,
             // These are fixed too, but the caller must first resolve or normalise them.
             backend: _,
@@ -82,6 +84,10 @@ impl SandboxSettings {
             ("cpus", json!(cpus)),
             ("pids", json!(pids)),
             ("disk", json!(disk.map(|size| size.0))),
+            (
+                "checkpoints",
+                json!((*checkpoints > 0).then_some(checkpoints)),
+            ),
         ];
         if let Some(kubernetes) = kubernetes {
             values.extend(kubernetes.fixed_values());

@@ -18,6 +18,8 @@ pub enum Mode {
     Default,
     /// Calls that only read, and edits inside the workspace.
     AcceptEdits,
+    /// Every call that stays inside the sandbox.
+    AllowSandbox,
     /// Calls that only read. All others are denied.
     ReadOnly,
     /// Every call.

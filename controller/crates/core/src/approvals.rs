@@ -1,6 +1,9 @@
 //! The calls and connections that wait for approval, or for the user's answers.
 
-use std::{sync::Mutex, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use sandboxctl_config::HostPattern;
 use sandboxctl_host::{lock, principal::Principal};
@@ -31,6 +34,8 @@ pub(crate) struct Approvals {
 pub(crate) struct PendingApproval {
     pub approval: Approval,
     pub always: Always,
+    /// The changes in full, if `approval` only sums them up.
+    pub patch: Arc<str>,
 }
 
 /// What approving with `always` adds to the sandbox.
@@ -66,7 +71,7 @@ impl Approvals {
             let approval = &call.pending.approval;
             if approval.sandbox == new.sandbox {
                 calls += 1;
-                bytes += call.argument_bytes + approval.detail.len();
+                bytes += call.argument_bytes + approval.detail.len() + call.pending.patch.len();
             }
         }
         let fits = bytes == 0 || bytes + argument_bytes + new.detail.len() <= MAX_BYTES_PER_SANDBOX;
@@ -82,15 +87,14 @@ impl Approvals {
     pub(crate) fn ask(
         &self,
         team: &str,
-        approval: Approval,
+        pending: PendingApproval,
         argument_bytes: usize,
-        always: Always,
     ) -> Ticket<'_> {
         let (sender, receiver) = oneshot::channel();
-        let call_id = approval.call_id.clone();
+        let call_id = pending.approval.call_id.clone();
         lock(&self.waiting).push(WaitingCall {
             team: team.into(),
-            pending: PendingApproval { approval, always },
+            pending,
             argument_bytes,
             sender,
         });
@@ -157,7 +161,9 @@ impl Approvals {
     ) -> Vec<Approval> {
         let mut claimed = Vec::new();
         for call in lock(&self.waiting).iter_mut() {
-            let PendingApproval { approval, always } = &mut call.pending;
+            let PendingApproval {
+                approval, always, ..
+            } = &mut call.pending;
             if matches!(always, Always::Host(_))
                 && approval.sandbox == sandbox
                 && approval.parent_call_id.is_none()
@@ -197,7 +203,12 @@ impl ConnectionApprover for Approvals {
         host: HostPattern,
     ) -> Result<(Answer, String)> {
         self.check_capacity(&approval, 0)?;
-        let ticket = self.ask(team, approval, 0, Always::Host(host));
+        let pending = PendingApproval {
+            approval,
+            always: Always::Host(host),
+            patch: Arc::default(),
+        };
+        let ticket = self.ask(team, pending, 0);
         Ok(ticket.answer(TIMEOUT).await)
     }
 }
@@ -302,7 +313,12 @@ mod tests {
             call_id: "abc".into(),
             ..Approval::default()
         };
-        let ticket = approvals.ask("a", approval, 0, Always::Rules(Ok(Vec::new())));
+        let pending = PendingApproval {
+            approval,
+            always: Always::Rules(Ok(Vec::new())),
+            patch: Arc::default(),
+        };
+        let ticket = approvals.ask("a", pending, 0);
         assert_eq!(approve("").unwrap_err().reason, Reason::NotFound);
 
         let (answer, _) = ticket.answer(Duration::from_millis(1)).await;

@@ -63,6 +63,11 @@ impl Home {
         self.state.join("scratch")
     }
 
+    /// Where `sandboxctl apply` records what it has taken from a sandbox.
+    pub fn applied(&self, sandbox_id: &str) -> PathBuf {
+        self.state.join("applied").join(sandbox_id)
+    }
+
     pub fn socket(&self) -> Socket {
         Socket(self.state.join("controller.sock"))
     }

@@ -193,7 +193,7 @@ pub(crate) fn exact_pattern(command: &Command) -> Option<String> {
 }
 
 /// The command's variable assignments that are not harmless, and then its words.
-fn significant_words(command: &Command) -> impl Iterator<Item = &Word> {
+pub(crate) fn significant_words(command: &Command) -> impl Iterator<Item = &Word> {
     command
         .assignments
         .iter()
@@ -236,7 +236,7 @@ fn appends_arguments(word: &Word) -> bool {
     word.text.ends_with("xargs") || word.text.ends_with("parallel")
 }
 
-fn is_wrapper(command: &Command) -> bool {
+pub(crate) fn is_wrapper(command: &Command) -> bool {
     let Some(program) = command.words.first() else {
         return false;
     };

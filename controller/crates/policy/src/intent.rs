@@ -13,14 +13,16 @@ pub enum Effect {
     Execute,
     /// Acts outside the sandbox.
     Remote,
+    /// Discards something outside the sandbox. No mode or rule allows that without approval.
+    Overwrite,
 }
 
 /// What a rule's pattern is matched against.
 #[derive(Clone, Debug)]
 pub enum Subject {
     None,
-    /// A shell script.
-    Script(String),
+    /// A shell script, and the directory in which it starts if that is not the working directory.
+    Script(String, Option<String>),
     /// One command that is already split into words. No shell expands them.
     Words(Vec<String>),
     /// The path as the caller gave it and, once the sandbox has been asked, with its symbolic links resolved.

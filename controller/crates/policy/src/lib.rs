@@ -10,11 +10,13 @@
 //! does not compile, and the plan that was approved is the plan that runs.
 
 mod commands;
+mod harmless;
 mod intent;
 mod mounted;
 mod paths;
 mod permit;
 mod policy;
+mod prefix;
 mod rule;
 mod ruling;
 mod shell;
@@ -25,7 +27,7 @@ mod words;
 pub use self::{
     intent::{Effect, Intent, Subject},
     paths::SandboxPaths,
-    permit::{Answer, PendingPlan, Permit, Verdict},
+    permit::{Answer, Denial, PendingPlan, Permit, Verdict},
     policy::Policy,
     rule::{TOOLS, is_built_in, repository_matches},
     ruling::{Decision, Ruling},

@@ -46,7 +46,6 @@ fn restriction(decision: Decision, why: String) -> Ruling {
     Ruling {
         decision,
         rules: vec!["mounted directory".into()],
-        narrowest: Err(why.clone()),
-        why,
+        ..Ruling::denial(why)
     }
 }

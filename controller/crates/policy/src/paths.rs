@@ -20,6 +20,8 @@ pub struct SandboxPaths {
     pub home: PathBuf,
     /// Says which files of the workspace are protected, if the workspace is a mounted directory of the host.
     pub mount_rules: Option<Arc<Rules>>,
+    /// Each shell starts by running a script, which may be a file that a model can edit.
+    pub has_startup_script: bool,
 }
 
 impl SandboxPaths {

@@ -13,22 +13,24 @@ pub enum Verdict<Plan> {
 
 impl Ruling {
     /// Awaits `prepare` for the call's plan, unless the call is denied. A denied call is not even prepared, because
-    /// preparing may use the operator's credential.
+    /// preparing may use the operator's credential. A plan that `is_already_done` needs no approval.
     pub async fn prepare<Plan>(
         &self,
         prepare: impl Future<Output = Result<Plan>>,
+        is_already_done: impl FnOnce(&Plan) -> bool,
     ) -> Result<Verdict<Plan>> {
-        match self.decision {
-            Decision::Allow => Ok(Verdict::Allow(Permit {
-                plan: prepare.await?,
-                approval: None,
-            })),
-            Decision::Ask => Ok(Verdict::Ask(PendingPlan(prepare.await?))),
-            Decision::Deny => {
-                let message = format!("this call is denied: {}", self.why);
-                Ok(Verdict::Deny(denial(message)))
-            }
+        if self.decision == Decision::Deny {
+            let message = format!("this call is denied: {}", self.why);
+            return Ok(Verdict::Deny(denial(message)));
         }
+        let plan = prepare.await?;
+        if self.decision == Decision::Ask && !is_already_done(&plan) {
+            return Ok(Verdict::Ask(PendingPlan(plan)));
+        }
+        Ok(Verdict::Allow(Permit {
+            plan,
+            approval: None,
+        }))
     }
 }
 
@@ -66,9 +68,31 @@ pub struct PendingPlan<Plan>(Plan);
 pub enum Answer {
     /// Holds the replies to the call's questions, if it had any.
     Approved(Vec<Reply>),
-    /// Holds the operator's reason, if they gave one.
-    Denied(Option<String>),
+    Denied(Denial),
     Expired,
+}
+
+/// A refusal to approve.
+#[derive(Debug, PartialEq)]
+pub struct Denial {
+    /// An MCP client has refused, and not an operator.
+    pub by_client: bool,
+    pub reason: Option<String>,
+}
+
+impl Denial {
+    /// Says who has denied `what`, and why.
+    pub fn describe(&self, what: &str) -> String {
+        let who = if self.by_client {
+            "the MCP client"
+        } else {
+            "the operator"
+        };
+        match &self.reason {
+            Some(reason) => format!("{who} denied {what}: {reason}"),
+            None => format!("{who} denied {what}"),
+        }
+    }
 }
 
 impl<Plan> PendingPlan<Plan> {
@@ -84,10 +108,13 @@ impl<Plan> PendingPlan<Plan> {
                 plan: self.0,
                 approval: Some(replies),
             }),
-            Answer::Denied(None) => Err(denial("the operator denied this call".into())),
-            Answer::Denied(Some(reason)) => {
-                Err(denial(format!("the operator denied this call: {reason}")))
+            Answer::Denied(denied) if denied.by_client && denied.reason.is_none() => {
+                Err(denial(denied.describe("this call")).hint(
+                    "nothing was done; ask the user. If they saw no form, their client declines every form, and \
+                     `approver = \"operator\"` in the profile's permissions makes calls wait for `sandboxctl approve`",
+                ))
             }
+            Answer::Denied(denied) => Err(denial(denied.describe("this call"))),
             Answer::Expired => Err(denial("nobody approved this call in time".into())),
         }
     }

@@ -1,12 +1,12 @@
 //! Applies a profile's rules and its mode to a call.
 
-use std::{iter, path::PathBuf, sync::Arc};
+use std::{collections::HashSet, iter, path::PathBuf, ptr, sync::Arc};
 
-use sandboxctl_config::{Mode, Origins, Permissions};
+use sandboxctl_config::{Mode, Origins, Permissions, matches_tool};
 use sandboxd_proto::{Reason, Result};
 
 use crate::{
-    Decision, Effect, Intent, Ruling, SandboxPaths, Subject, commands, mounted,
+    Decision, Effect, Intent, Ruling, SandboxPaths, Subject, commands, harmless, mounted, prefix,
     rule::{Pattern, Rule},
     shell::{Command, Script},
 };
@@ -28,6 +28,16 @@ struct NotAllowed {
     reason: String,
     /// See [`Ruling::narrowest`].
     narrowest: Result<Vec<String>, String>,
+    prefix_rules: Vec<String>,
+}
+
+/// Why a call is allowed.
+#[derive(Default)]
+struct Allowed {
+    /// Empty if the call consists of harmless commands.
+    rules: Vec<String>,
+    /// See [`Ruling::listed_paths`].
+    listed_paths: Vec<String>,
 }
 
 impl NotAllowed {
@@ -35,6 +45,7 @@ impl NotAllowed {
     fn by_any_rule(reason: String) -> Self {
         Self {
             narrowest: Err(reason.clone()),
+            prefix_rules: Vec::new(),
             reason,
         }
     }
@@ -77,7 +88,12 @@ impl Policy {
 
     /// The strictest mode of this policy and the enclosing ones.
     pub fn mode(&self) -> Mode {
-        for mode in [Mode::ReadOnly, Mode::Default, Mode::AcceptEdits] {
+        for mode in [
+            Mode::ReadOnly,
+            Mode::Default,
+            Mode::AcceptEdits,
+            Mode::AllowSandbox,
+        ] {
             if self.layers().any(|layer| layer.permissions.mode == mode) {
                 return mode;
             }
@@ -87,7 +103,7 @@ impl Policy {
 
     /// Whether the mode lets commands run without approval. A rule may still restrict them.
     pub fn may_run_code(&self) -> bool {
-        self.mode() == Mode::AllowAll
+        allows_commands(self.mode())
     }
 
     /// Whether any rule has a path pattern. If so, symbolic links can change the ruling even on a read-only call.
@@ -124,13 +140,19 @@ impl Policy {
     pub fn judge(&self, tool: &str, intent: &Intent, sandbox_paths: &SandboxPaths) -> Ruling {
         let mut ruling = self.judge_layer(tool, intent, sandbox_paths);
         ruling = mounted::tighten(ruling, intent, sandbox_paths);
+        if intent.effect == Effect::Overwrite {
+            ruling.require_approval(
+                "overwrite",
+                "the call discards something outside the sandbox",
+            );
+        }
         if !self.is_delegated {
             return ruling;
         }
         if let Some(outer) = &self.outer {
             ruling = Ruling::stricter(ruling, outer.judge(tool, intent, sandbox_paths));
         }
-        ruling.narrowest = Err("an agent of another profile made this call".into());
+        ruling.forbid_new_rules("an agent of another profile made this call");
         ruling
     }
 
@@ -139,9 +161,9 @@ impl Policy {
         let subject = &intent.subject;
         let mode = self.permissions.mode;
         let is_restricted = self.restrictions().any(|rule| rule.tool == tool);
-        // In allow_all with no restriction on the tool, parsing could not change the decision.
+        // Where the mode allows commands and no rule restricts the tool, parsing could not change the decision.
         let script = match subject {
-            Subject::Script(text) if is_restricted || mode != Mode::AllowAll => {
+            Subject::Script(text, _) if is_restricted || !allows_commands(mode) => {
                 Some(Script::parse(text))
             }
             _ => None,
@@ -167,12 +189,22 @@ impl Policy {
         }
 
         let not_allowed = match self.find_allow_rules(tool, subject, script, sandbox_paths) {
-            Ok(rules) => {
+            Ok(Allowed {
+                rules,
+                listed_paths,
+            }) => {
+                let why = if rules.is_empty() {
+                    "its commands change nothing and read no file".into()
+                } else {
+                    format!("it is allowed by {}", rules.join(", "))
+                };
                 return Ruling {
                     decision: Decision::Allow,
-                    why: format!("it is allowed by {}", rules.join(", ")),
+                    why,
                     rules,
                     narrowest: Ok(Vec::new()),
+                    prefix_rules: Vec::new(),
+                    listed_paths,
                 };
             }
             Err(not_allowed) => not_allowed,
@@ -190,6 +222,8 @@ impl Policy {
             rules: Vec::new(),
             why,
             narrowest: not_allowed.narrowest,
+            prefix_rules: not_allowed.prefix_rules,
+            listed_paths: Vec::new(),
         }
     }
 
@@ -200,37 +234,43 @@ impl Policy {
         subject: &Subject,
         script: Option<&Script>,
         sandbox_paths: &SandboxPaths,
-    ) -> Result<Vec<String>, NotAllowed> {
+    ) -> Result<Allowed, NotAllowed> {
         for rule in self.allow.iter() {
             if rule.allows(tool, subject, sandbox_paths) {
-                return Ok(vec![rule.text.clone()]);
+                return Ok(Allowed {
+                    rules: vec![rule.text.clone()],
+                    listed_paths: Vec::new(),
+                });
             }
         }
-        match script {
-            Some(script) => self.find_allow_rules_for_script(tool, script),
-            None => Err(NotAllowed {
+        match (script, subject) {
+            (Some(script), Subject::Script(_, cwd)) => {
+                self.find_allow_rules_for_script(tool, script, cwd.as_deref(), sandbox_paths)
+            }
+            _ => Err(NotAllowed {
                 reason: "no allow rule matches".into(),
                 narrowest: Ok(vec![Rule::narrowest(tool, subject, sandbox_paths)]),
+                prefix_rules: Vec::new(),
             }),
         }
     }
 
-    /// Returns the allow rules that cover a script. Each of its commands needs one.
+    /// Returns the allow rules that cover a script. Each of its commands needs one, unless it is harmless.
     fn find_allow_rules_for_script(
         &self,
         tool: &str,
         script: &Script,
-    ) -> Result<Vec<String>, NotAllowed> {
+        cwd: Option<&str>,
+        sandbox_paths: &SandboxPaths,
+    ) -> Result<Allowed, NotAllowed> {
         if let Some(construct) = &script.unsupported {
             let reason = format!("no rule can allow a script with {construct}");
             return Err(NotAllowed::by_any_rule(reason));
         }
-        let mut used_rules = Vec::new();
+        let commands = Vec::from_iter(script.commands.iter().filter(|command| !command.is_nested));
+        let mut allowed = Allowed::default();
         let mut unmatched = Vec::new();
-        for command in &script.commands {
-            if command.is_nested {
-                continue;
-            }
+        for &command in &commands {
             if let Some(rule) = self.restriction_that_may_match(tool, command) {
                 let reason = format!("`{command}` might match the rule {}", rule.text);
                 return Err(NotAllowed::by_any_rule(reason));
@@ -239,17 +279,78 @@ impl Policy {
                 unmatched.push(command);
                 continue;
             };
-            if !used_rules.contains(&rule.text) {
-                used_rules.push(rule.text.clone());
+            if !allowed.rules.contains(&rule.text) {
+                allowed.rules.push(rule.text.clone());
             }
         }
+
+        let feeds_a_program = harmless::may_feed_a_program(&commands);
+        if self.exempts_harmless_commands(&commands, sandbox_paths) {
+            let mut exempt = Vec::from_iter(unmatched.iter().copied().filter(|command| {
+                harmless::is_harmless(command) && (!feeds_a_program || harmless::is_cd(command))
+            }));
+            match self.readable_listings(&commands, &exempt, cwd, sandbox_paths) {
+                Some(paths) => allowed.listed_paths = paths,
+                None => exempt.retain(|command| !harmless::is_ls(command)),
+            }
+            let exempt: HashSet<_> = exempt.into_iter().map(ptr::from_ref).collect();
+            unmatched.retain(|command| !exempt.contains(&ptr::from_ref(*command)));
+        }
         match unmatched.first() {
-            None => Ok(used_rules),
+            None => Ok(allowed),
             Some(first) => Err(NotAllowed {
                 reason: format!("no allow rule matches `{first}`"),
                 narrowest: exact_rules(tool, &unmatched),
+                prefix_rules: prefix::rules(tool, &unmatched),
             }),
         }
+    }
+
+    /// Whether the harmless commands of a script need no allow rule.
+    fn exempts_harmless_commands(
+        &self,
+        commands: &[&Command],
+        sandbox_paths: &SandboxPaths,
+    ) -> bool {
+        let mode = self.permissions.mode;
+        if allows_commands(mode) {
+            return false;
+        }
+        // A script of nothing but harmless commands would start a shell that no rule has allowed.
+        let may_start_shell = mode != Mode::ReadOnly && !sandbox_paths.has_startup_script;
+        may_start_shell
+            || !commands
+                .iter()
+                .all(|command| harmless::is_harmless(command))
+    }
+
+    /// The paths that the `ls` commands among `exempt` may list, if the rules restrict reading. `None` if a rule restricts
+    /// one of those paths, or if they are not known.
+    fn readable_listings(
+        &self,
+        commands: &[&Command],
+        exempt: &[&Command],
+        cwd: Option<&str>,
+        sandbox_paths: &SandboxPaths,
+    ) -> Option<Vec<String>> {
+        let restricts_ls =
+            |rule: &Rule| rule.path_for("ls").is_some() || matches_tool(&rule.tool, "ls");
+        if !exempt.iter().any(|command| harmless::is_ls(command))
+            || !self.restrictions().any(restricts_ls)
+        {
+            return Some(Vec::new());
+        }
+        let paths = harmless::listed_paths(commands, cwd)?;
+        for path in &paths {
+            let subject = Subject::Path(path.clone(), None);
+            if self
+                .restrictions()
+                .any(|rule| rule.catches("ls", &subject, None, sandbox_paths))
+            {
+                return None;
+            }
+        }
+        Some(paths)
     }
 
     fn restriction_that_may_match(&self, tool: &str, command: &Command) -> Option<&Rule> {
@@ -308,8 +409,12 @@ fn restricted_by(rule: &Rule, decision: Decision) -> Ruling {
         decision,
         rules: vec![rule.text.clone()],
         narrowest: Err(format!("{why}, which takes precedence")),
-        why,
+        ..Ruling::denial(why)
     }
+}
+
+fn allows_commands(mode: Mode) -> bool {
+    matches!(mode, Mode::AllowSandbox | Mode::AllowAll)
 }
 
 /// Returns the mode's decision and the reason for it.
@@ -319,7 +424,7 @@ fn judge_by_mode(mode: Mode, intent: &Intent, sandbox_paths: &SandboxPaths) -> (
         Effect::Read => "read-only calls",
         Effect::Edit => "edits",
         Effect::Execute => "commands",
-        Effect::Remote => "actions outside the sandbox",
+        Effect::Remote | Effect::Overwrite => "actions outside the sandbox",
     };
     let ask = |calls: &str| {
         let reason = format!("{calls} need approval in mode {mode}");
@@ -327,7 +432,7 @@ fn judge_by_mode(mode: Mode, intent: &Intent, sandbox_paths: &SandboxPaths) -> (
     };
     match (mode, intent.effect) {
         (Mode::AllowAll, _) => allow("everything"),
-        (_, Effect::Read) => allow(calls),
+        (_, Effect::Read) | (Mode::AllowSandbox, Effect::Edit | Effect::Execute) => allow(calls),
         (Mode::AcceptEdits, Effect::Edit) if is_in_workspace(&intent.subject, sandbox_paths) => {
             allow("edits inside the workspace")
         }
@@ -335,7 +440,7 @@ fn judge_by_mode(mode: Mode, intent: &Intent, sandbox_paths: &SandboxPaths) -> (
             Subject::Path(..) => ask("edits outside the workspace"),
             _ => ask("changes other than edits of a workspace file"),
         },
-        (Mode::AcceptEdits | Mode::Default, _) => ask(calls),
+        (Mode::AllowSandbox | Mode::AcceptEdits | Mode::Default, _) => ask(calls),
         (Mode::ReadOnly, _) => (Decision::Deny, format!("mode {mode} denies {calls}")),
     }
 }

@@ -40,6 +40,8 @@ pub const TOOLS: &[(&str, Kind)] = &[
     ("git_fetch", Kind::Repository),
     ("git_push", Kind::Repository),
     ("open_pull_request", Kind::Repository),
+    ("read_pull_request", Kind::Repository),
+    ("update_pull_request", Kind::Repository),
     ("web_fetch", Kind::Host),
     ("web_search", Kind::Bare),
     ("rss_feed_reader", Kind::Host),
@@ -125,7 +127,7 @@ impl Rule {
     /// A rule that allows this one call and as little else as can be.
     pub(super) fn narrowest(tool: &str, subject: &Subject, sandbox_paths: &SandboxPaths) -> String {
         match subject {
-            Subject::None | Subject::Script(_) => tool.to_owned(),
+            Subject::None | Subject::Script(..) => tool.to_owned(),
             Subject::Words(words) => format!(
                 "{tool}({})",
                 commands::exact_pattern(&Command::from_words(words)).unwrap_or_default()
@@ -205,9 +207,11 @@ impl Rule {
                     sandbox_paths,
                 )
             }
-            // A fetch brings what a clone would.
+            // A fetch and a pull request show what a clone would.
             (Pattern::Repository(repository, _), Subject::Repository(name, None))
-                if self.restricts && self.tool == "git_clone" =>
+                if self.restricts
+                    && self.tool == "git_clone"
+                    && matches!(tool, "git_clone" | "git_fetch" | "read_pull_request") =>
             {
                 repository_matches(repository, name)
             }
@@ -335,7 +339,7 @@ fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, RuleError> {
     };
     if branch.is_some()
         && config::is_repository_pattern(repository)
-        && matches!(tool, "git_clone" | "git_fetch")
+        && !matches!(tool, "git_push" | "open_pull_request")
     {
         return Err((
             "names a branch, and its tool is judged by repository".into(),

@@ -28,6 +28,10 @@ pub struct Ruling {
     pub why: String,
     /// The narrowest rules that would allow this call from now on, or the reason that no rule can.
     pub narrowest: Result<Vec<String>, String>,
+    /// Rules that would allow this script and the same commands with other arguments. Empty if there are none.
+    pub prefix_rules: Vec<String>,
+    /// The paths that an allowed script may list. The caller must resolve their links, and judge each as a call of `ls`.
+    pub listed_paths: Vec<String>,
 }
 
 impl Ruling {
@@ -37,8 +41,16 @@ impl Ruling {
             decision: Decision::Deny,
             rules: Vec::new(),
             narrowest: Err(why.clone()),
+            prefix_rules: Vec::new(),
+            listed_paths: Vec::new(),
             why,
         }
+    }
+
+    /// Records that no rule may be added to allow this call from now on.
+    pub fn forbid_new_rules(&mut self, why: &str) {
+        self.narrowest = Err(why.into());
+        self.prefix_rules.clear();
     }
 
     pub fn decision(&self) -> Decision {
@@ -54,15 +66,15 @@ impl Ruling {
         }
     }
 
-    /// Turns `Allow` into `Ask` for a tool that needs approval whatever the mode and the allow rules say.
-    pub fn require_approval(&mut self) {
-        let why = "the tool requires approval for every call";
+    /// Turns `Allow` into `Ask` for a call that needs approval whatever the mode and the allow rules say. `rule` names the
+    /// cause in the history.
+    pub fn require_approval(&mut self, rule: &str, why: &str) {
         if self.decision == Decision::Allow {
             self.decision = Decision::Ask;
-            self.rules = vec!["requires_approval".into()];
+            self.rules = vec![rule.into()];
             self.why = why.into();
         }
-        self.narrowest = Err(why.into());
+        self.forbid_new_rules(why);
     }
 
     /// Combines the rulings of two nested policies, and returns the stricter. Between equal decisions, one that a rule
@@ -85,6 +97,7 @@ impl Ruling {
         if other.decision != Decision::Allow {
             self.rules.extend(other.rules);
         }
+        self.listed_paths.extend(other.listed_paths);
         self
     }
 }

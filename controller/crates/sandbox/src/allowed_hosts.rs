@@ -54,7 +54,7 @@ pub(crate) fn check_restriction(has_own_network: bool) -> Result<()> {
 
 impl Spec {
     /// The network settings that the gateway enforces.
-    pub(crate) fn restricted_network(&self) -> NetworkSettings {
+    pub fn restricted_network(&self) -> NetworkSettings {
         let mut network = self.network.clone();
         network.only.clone_from(&self.only_hosts);
         network.ask &= network.only.is_none();

@@ -165,7 +165,7 @@ impl Daemon {
             workspace_alias: self.workspace_alias.as_deref().map(Path::to_owned),
             workdir: workdir.into(),
             home: home.into(),
-            mount_rules: None,
+            ..SandboxPaths::default()
         }
     }
 

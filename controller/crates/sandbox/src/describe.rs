@@ -78,6 +78,8 @@ impl Sandbox {
                 .map(ToString::to_string)
                 .collect(),
             group: spec.group.clone(),
+            copied_from: spec.copied_from.clone(),
+            checkpoints: self.checkpoint_calls(),
             hostname: machine.hostname.clone(),
             redirected: self
                 .connected()

@@ -11,7 +11,6 @@ use crate::{
     backend::StopMode,
     host_paths::{expand_home, toolchain_program},
     request::SandboxRequest,
-    reuse::has_read_only_root,
 };
 
 /// Values by their key in the profile, with the creation options laid over them. A setting that is not set has no entry.
@@ -84,7 +83,7 @@ impl FixedSettings {
         }
         inferred.set("sandbox.backend", spec.machine.backend.name());
         inferred.set("sandbox.runtime", backend.stored_settings().runtime);
-        if !has_read_only_root(sandbox) {
+        if !sandbox.has_read_only_root() {
             inferred.set("sandbox.read_only_root", false);
         }
         inferred

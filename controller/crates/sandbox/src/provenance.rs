@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use sandboxctl_config::{HostPattern, Mode, Origins, SandboxSettings, Size, parse_choice};
+use sandboxctl_policy::Decision;
 use sandboxd_proto::{
     Result,
     controller::{CreateRequest, Lifetimes},
@@ -34,6 +35,9 @@ pub(crate) struct Overrides {
     /// The hosts that `update` has removed, which stay so even if the profile lists them.
     pub removed_hosts: Vec<HostPattern>,
     pub allow_rules: Vec<String>,
+    pub ask_rules: Vec<String>,
+    pub deny_rules: Vec<String>,
+    toolchains: Vec<String>,
     pub image: Option<String>,
     languages: Vec<String>,
     pub backend: Option<String>,
@@ -59,6 +63,7 @@ impl Overrides {
             default_hosts,
             image,
             languages,
+            toolchains,
             backend,
             read_only_root,
             working_directory,
@@ -99,8 +104,11 @@ impl Overrides {
             default_hosts,
             removed_hosts: Vec::new(),
             allow_rules: Vec::new(),
+            ask_rules: Vec::new(),
+            deny_rules: Vec::new(),
             image,
             languages,
+            toolchains,
             backend,
             read_only_root,
             working_directory,
@@ -113,6 +121,15 @@ impl Overrides {
             ttl_ms: lifetimes.ttl_ms,
             idle_ms: lifetimes.idle_ms,
         }
+    }
+
+    /// The added rules of each kind.
+    pub(crate) fn rules(&self) -> [(Decision, &[String]); 3] {
+        [
+            (Decision::Allow, &self.allow_rules),
+            (Decision::Ask, &self.ask_rules),
+            (Decision::Deny, &self.deny_rules),
+        ]
     }
 
     /// Replaces keys of a profile's `sandbox` table, and returns whether there were any. Errors about such a key no
@@ -136,6 +153,10 @@ impl Overrides {
             settings.host_paths.clear();
             settings.toolchains.clear();
             replaced.push("image");
+        }
+        for name in &self.toolchains {
+            push_if_absent(&mut settings.toolchains, parse_choice("toolchain", name)?);
+            replaced.push("toolchains");
         }
         if self.read_only_root {
             settings.read_only_root = true;
@@ -171,7 +192,7 @@ impl Overrides {
         Ok(!replaced.is_empty())
     }
 
-    /// The request that lays these options over `profile`. No request can carry `removed_hosts` or `allow_rules`.
+    /// The request that lays these options over `profile`. No request can carry `removed_hosts` or rules.
     pub(crate) fn to_request(&self, profile: &str) -> CreateRequest {
         let Self {
             mode,
@@ -180,8 +201,11 @@ impl Overrides {
             default_hosts,
             removed_hosts: _,
             allow_rules: _,
+            ask_rules: _,
+            deny_rules: _,
             image,
             languages,
+            toolchains,
             backend,
             read_only_root,
             working_directory,
@@ -202,6 +226,7 @@ impl Overrides {
             default_hosts,
             image,
             languages,
+            toolchains,
             backend,
             read_only_root,
             working_directory,
@@ -258,10 +283,43 @@ impl Spec {
         self.network.remove_hosts(hosts);
     }
 
-    pub fn add_allow_rules(&mut self, rules: &[String]) {
+    pub fn add_rules(&mut self, decision: Decision, rules: &[String]) {
+        let (current, added) = self.rule_lists(decision);
         for rule in rules {
-            push_if_absent(&mut self.permissions.allow, rule.clone());
-            push_if_absent(&mut self.provenance.overrides.allow_rules, rule.clone());
+            push_if_absent(current, rule.trim().to_owned());
+            push_if_absent(added, rule.trim().to_owned());
+        }
+    }
+
+    /// Whether an update or an approval has added this rule.
+    pub fn has_added_rule(&self, rule: &str) -> bool {
+        let mut added = self
+            .provenance
+            .overrides
+            .rules()
+            .into_iter()
+            .flat_map(|(_, rules)| rules);
+        added.any(|added| added == rule.trim())
+    }
+
+    /// Removes a rule that an update or an approval has added. If the profile has it too, a reload brings it back.
+    pub fn remove_added_rule(&mut self, rule: &str) {
+        for decision in [Decision::Allow, Decision::Ask, Decision::Deny] {
+            let (current, added) = self.rule_lists(decision);
+            if let Some(index) = added.iter().position(|added| added == rule.trim()) {
+                let rule = added.remove(index);
+                current.retain(|current| *current != rule);
+            }
+        }
+    }
+
+    /// The rules that lead to `decision`, and those among them that were added to the profile's.
+    fn rule_lists(&mut self, decision: Decision) -> (&mut Vec<String>, &mut Vec<String>) {
+        let overrides = &mut self.provenance.overrides;
+        match decision {
+            Decision::Allow => (&mut self.permissions.allow, &mut overrides.allow_rules),
+            Decision::Ask => (&mut self.permissions.ask, &mut overrides.ask_rules),
+            Decision::Deny => (&mut self.permissions.deny, &mut overrides.deny_rules),
         }
     }
 }

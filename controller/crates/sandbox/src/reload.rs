@@ -73,7 +73,9 @@ impl Sandboxes {
             .unwrap_or_else(|| FixedSettings::inferred(sandbox, &requested));
         let mut needs_new_sandbox = fixed.differences(&requested);
         let mut new = with_rights_of(&old, merged.spec.clone());
-        new.add_allow_rules(&overrides.allow_rules);
+        for (decision, rules) in overrides.rules() {
+            new.add_rules(decision, rules);
+        }
         new.provenance = Provenance {
             overrides,
             fixed: Some(fixed),
@@ -177,6 +179,8 @@ fn overrides_of(
         .unwrap_or_default();
     overrides.allow_hosts.extend(recorded.allow_hosts);
     overrides.allow_rules = recorded.allow_rules;
+    overrides.ask_rules = recorded.ask_rules;
+    overrides.deny_rules = recorded.deny_rules;
     // `options.mode` is the mode that the profile had, so any other came from an operator.
     if recorded.mode.is_some() || spec.permissions.mode != spec.tools.options.mode {
         overrides.mode = Some(spec.permissions.mode.to_string());
@@ -288,8 +292,10 @@ fn describe_overrides(spec: &Spec, profile: &Options) -> Option<String> {
             kept.push(format!("removed host {host}"));
         }
     }
-    for rule in &overrides.allow_rules {
-        kept.push(format!("allow rule {rule}"));
+    for (decision, rules) in overrides.rules() {
+        for rule in rules {
+            kept.push(format!("{} rule {rule}", decision.name()));
+        }
     }
     if kept.is_empty() {
         return None;

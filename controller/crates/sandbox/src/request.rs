@@ -45,17 +45,13 @@ pub(crate) struct SandboxRequest {
     pub spec: Spec,
 }
 
-/// The spec that a profile gives before a backend resolves it. An image's WORKDIR is not known yet.
+/// The spec that a request gives before a backend resolves it. An image's WORKDIR is not known yet.
 pub fn unresolved_spec(
     principal: &Principal,
-    name: Option<String>,
+    request: CreateRequest,
     profile: Profile,
     validator: &dyn ToolValidator,
 ) -> Result<Spec> {
-    let request = CreateRequest {
-        profile: name,
-        ..Default::default()
-    };
     Ok(SandboxRequest::new(principal, request, profile, validator)?.unresolved_spec())
 }
 
@@ -129,6 +125,7 @@ impl SandboxRequest {
             backend: _,
             image: _,
             read_only_root: _,
+            toolchains: _,
             working_directory: _,
             user: _,
             memory: _,
@@ -225,6 +222,8 @@ impl SandboxRequest {
             only_hosts,
             users: profile.users,
             group,
+            checkpoints: settings.checkpoints,
+            copied_from: None,
             provenance: Provenance {
                 overrides,
                 ..Default::default()
@@ -253,9 +252,29 @@ impl SandboxRequest {
             spec,
         };
         merged.validate()?;
+        merged.validate_checkpoints()?;
         validator.validate_settings(&merged.spec.tools, &merged.machine.origins)?;
         merged.add_implied_settings(runs_cells);
         Ok(merged)
+    }
+
+    fn validate_checkpoints(&self) -> Result<()> {
+        let failure = if self.spec.checkpoints == 0 {
+            return Ok(());
+        } else if self.mount.is_some() {
+            Reason::Setup
+                .because("`checkpoints` cannot be used with --mount, because a rollback never changes a directory of the host")
+                .hint("use --copy, and bring the changes back with `sandboxctl apply`")
+        } else if self.machine.attachment.is_some() {
+            Reason::Setup
+                .because(
+                    "`checkpoints` cannot be used with an attached daemon, which has no snapshots",
+                )
+                .hint("use a profile without `checkpoints`")
+        } else {
+            return Ok(());
+        };
+        Err(self.machine.blame("checkpoints", failure))
     }
 
     fn add_implied_settings(&mut self, runs_cells: bool) {
@@ -291,6 +310,7 @@ impl SandboxRequest {
     /// Takes from a snapshot whatever the profile and the options leave open.
     pub(crate) fn start_from(&mut self, snapshot: &Spec) {
         self.spec.original = snapshot.original.clone();
+        self.spec.copied_from = snapshot.copied_from.clone();
         let snapshot = &snapshot.machine;
         let machine = &mut self.spec.machine;
         let mut env = snapshot.env.clone();

@@ -201,7 +201,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         ("--disk", is_unset_or_equal(*disk, machine.disk)),
         (
             "--read-only-root",
-            !read_only_root || has_read_only_root(sandbox),
+            !read_only_root || sandbox.has_read_only_root(),
         ),
         (
             "--workdir",
@@ -272,9 +272,4 @@ fn shares_same_files(machine: &MachineSpec, requested: &[String]) -> bool {
         .map(|path| relative_to(path.as_ref(), &mount.path))
         .collect();
     requested == mount.shared.iter().cloned().collect()
-}
-
-pub(crate) fn has_read_only_root(sandbox: &Sandbox) -> bool {
-    sandbox.capabilities().always_read_only_root
-        || sandbox.backend().stored_settings().read_only_root
 }

@@ -54,6 +54,7 @@ pub(crate) fn check(
         default_hosts: _,
         only_hosts: _,
         languages,
+        toolchains,
         attach,
         trial,
     } = request;
@@ -66,6 +67,7 @@ pub(crate) fn check(
             repo.as_ref().is_some_and(|repo| !is_on_forge(repo)),
         ),
         ("attach a daemon", attach.is_some()),
+        ("share a toolchain", !toolchains.is_empty()),
         ("allow private hosts", !allow_private.is_empty()),
         (
             "set the configuration aside",

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    path::Path,
     sync::{Arc, Mutex},
 };
 
@@ -57,7 +58,7 @@ pub struct Sandbox {
     pub(crate) state: watch::Sender<State>,
     pub(crate) life: watch::Sender<Life>,
     pub(crate) usage: watch::Sender<Usage>,
-    /// The name of the snapshot of the latest rollback. It is sent as that rollback begins.
+    /// The target of the latest rollback, worded to follow "to". It is sent as that rollback begins.
     pub(crate) rollbacks: watch::Sender<String>,
     pub(crate) connection: Connection,
     pub(crate) locks: Locks,
@@ -143,6 +144,15 @@ impl Sandbox {
         lock(&self.settings).spec.clone()
     }
 
+    /// The controller's directory for this sandbox, which is deleted with it. The sandbox cannot write there.
+    pub fn state_directory(&self) -> &Path {
+        &self.context.directory
+    }
+
+    pub fn set_copied_from(&self, directory: String) -> Result<()> {
+        self.change_spec(|spec| spec.copied_from = Some(directory))
+    }
+
     pub fn tools_revision(&self) -> u32 {
         lock(&self.settings).spec.provenance.tools_revision
     }
@@ -153,6 +163,10 @@ impl Sandbox {
 
     pub fn capabilities(&self) -> Capabilities {
         self.backend().capabilities()
+    }
+
+    pub fn has_read_only_root(&self) -> bool {
+        self.capabilities().always_read_only_root || self.backend().stored_settings().read_only_root
     }
 
     pub(crate) fn backend(&self) -> Arc<dyn Backend> {

@@ -65,8 +65,10 @@ impl Sandboxes {
             tool_validator,
             connection_approver,
         )?);
+        let rows = store.sandboxes()?;
+        let ids = rows.iter().map(|row| row.id.clone()).collect();
         let sandboxes = Arc::new(Self {
-            snapshots: Snapshots::open(host.clone())?,
+            snapshots: Snapshots::open(host.clone(), &ids)?,
             host,
             store,
             all: Mutex::default(),
@@ -77,7 +79,7 @@ impl Sandboxes {
             .host
             .sandboxes
             .get_or_init(|| Arc::downgrade(&sandboxes));
-        for row in sandboxes.store.sandboxes()? {
+        for row in rows {
             sandboxes.take_over(&row)?;
         }
         tokio::spawn(disk::watch_state_disk(Arc::downgrade(&sandboxes)));

@@ -1,9 +1,11 @@
 //! Copies of a sandbox's files, which outlast the sandbox. A snapshot holds no process and no rights.
 
+mod checkpoints;
 mod lifetime;
 mod size;
 
 use std::{
+    collections::{HashMap, HashSet, VecDeque},
     fs,
     sync::{
         Arc, Mutex,
@@ -38,6 +40,8 @@ pub struct Snapshots {
     host: Arc<Host>,
     /// Oldest first. The temporary snapshot of a fork is not here.
     listed: Mutex<Vec<Arc<Snapshot>>>,
+    /// The checkpoints of each sandbox, by its ID, oldest first. They are not listed.
+    checkpoints: Mutex<HashMap<String, VecDeque<Arc<Snapshot>>>>,
     /// Notified when a snapshot with a TTL or a lease is listed.
     new_deadline: Notify,
 }
@@ -106,6 +110,16 @@ impl Snapshot {
             created_ms: self.facts.created_ms,
             labels: spec::encode(&self.facts.labels)?,
             life: spec::encode(&self.life())?,
+        })
+    }
+
+    /// Returns `None` if the snapshot has been removed.
+    async fn borrow(self: Arc<Self>) -> Option<BorrowedSnapshot> {
+        let in_use = self.in_use.clone().read_owned().await;
+        let is_removed = self.is_removed.load(Ordering::Acquire);
+        (!is_removed).then_some(BorrowedSnapshot {
+            snapshot: self,
+            _in_use: in_use,
         })
     }
 
@@ -198,16 +212,20 @@ impl Snapshot {
 
 impl Snapshots {
     /// Loads the stored snapshots, and deletes those that an earlier controller left half done.
-    pub(crate) fn open(host: Arc<Host>) -> Result<Arc<Self>> {
+    pub(crate) fn open(host: Arc<Host>, sandbox_ids: &HashSet<String>) -> Result<Arc<Self>> {
         let snapshots = Arc::new(Self {
             host,
             listed: Mutex::default(),
+            checkpoints: Mutex::default(),
             new_deadline: Notify::new(),
         });
         for row in snapshots.host.store.snapshots()? {
             let snapshot = Snapshot::load(&snapshots.host, &row)?;
-            if row.kept {
+            let is_checkpoint = snapshot.life().is_checkpoint;
+            if row.kept && !is_checkpoint {
                 lock(&snapshots.listed).push(Arc::new(snapshot));
+            } else if row.kept && sandbox_ids.contains(&row.sandbox) && snapshot.is_whole() {
+                snapshots.add_checkpoint(Arc::new(snapshot));
             } else {
                 let snapshots = snapshots.clone();
                 tokio::spawn(async move { snapshots.discard_interrupted(snapshot).await });
@@ -283,6 +301,23 @@ impl Snapshots {
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
     ) -> Result<Snapshot> {
+        let snapshot = self.begin(sandbox, name)?;
+        let facts = &snapshot.facts;
+        let entry = sandbox.recorder.command(
+            principal,
+            "snapshot",
+            &facts.name,
+            &json!({"snapshot": facts.id}),
+        )?;
+        let filled = self.fill(snapshot, sandbox).await;
+        self.host
+            .store
+            .conclude(entry, filled.as_ref().map(|_| "taken"));
+        filled
+    }
+
+    /// Returns a snapshot that has no files yet.
+    fn begin(&self, sandbox: &Sandbox, name: Option<String>) -> Result<Snapshot> {
         sandbox.require_snapshots()?;
         let id = new_id(6)?;
         let row = SnapshotRow {
@@ -296,19 +331,12 @@ impl Snapshots {
             labels: "{}".into(),
             life: "{}".into(),
         };
-        let mut snapshot = Snapshot::load(&self.host, &row)?;
-        let entry = sandbox.recorder.command(
-            principal,
-            "snapshot",
-            &row.name,
-            &json!({"snapshot": row.id}),
-        )?;
-        self.host.store.put_snapshot(&row)?;
-        let saved = self.save_and_store(&mut snapshot, sandbox).await;
-        self.host
-            .store
-            .conclude(entry, saved.as_ref().map(|()| "taken"));
-        if let Err(failure) = saved {
+        Snapshot::load(&self.host, &row)
+    }
+
+    async fn fill(&self, mut snapshot: Snapshot, sandbox: &Arc<Sandbox>) -> Result<Snapshot> {
+        self.host.store.put_snapshot(&snapshot.row(false)?)?;
+        if let Err(failure) = self.save_and_store(&mut snapshot, sandbox).await {
             self.discard_interrupted(snapshot).await;
             return Err(failure);
         }
@@ -351,14 +379,10 @@ impl Snapshots {
                     "add --team {owner}, and use it for a sandbox of that team"
                 )));
         }
-        let in_use = snapshot.in_use.clone().read_owned().await;
-        if snapshot.is_removed.load(Ordering::Acquire) {
-            return Err(no_such_snapshot(query));
-        }
-        Ok(BorrowedSnapshot {
-            snapshot,
-            _in_use: in_use,
-        })
+        snapshot
+            .borrow()
+            .await
+            .ok_or_else(|| no_such_snapshot(query))
     }
 
     /// Returns the description of the snapshot that was removed.
@@ -471,7 +495,9 @@ fn spec_for_forks(sandbox: &Sandbox) -> Spec {
     let mut spec = sandbox.current_spec();
     spec.original = sandbox.as_original();
     spec.spare_machine = None;
-    spec.machine.mount = None;
+    if let Some(mount) = spec.machine.mount.take() {
+        spec.copied_from = mount.path.to_str().map(str::to_owned);
+    }
     spec.machine.hostname = None;
     spec.machine.ephemeral = false;
     spec

@@ -44,6 +44,12 @@ pub struct Spec {
     /// The group that the sandbox is in. It is fixed at creation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// How many of the latest calls that can change files keep a checkpoint. It is fixed at creation.
+    #[serde(default)]
+    pub checkpoints: u16,
+    /// The directory of the host that the workspace is a copy of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied_from: Option<String>,
     #[serde(default)]
     pub provenance: Provenance,
 }
@@ -273,6 +279,9 @@ impl Spec {
             workdir: machine.working_directory.clone(),
             home: home.into(),
             mount_rules: None,
+            has_startup_script: machine.init.is_some()
+                || machine.shell.is_some()
+                || machine.env.contains_key("BASH_ENV"),
         }
     }
 }

@@ -10,6 +10,7 @@
 pub mod corpus;
 pub mod declared;
 pub mod git;
+pub mod instructions;
 pub mod model;
 pub mod settings;
 pub mod tool;

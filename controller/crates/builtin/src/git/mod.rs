@@ -4,7 +4,9 @@ mod clone;
 mod fetch;
 mod pull_request;
 mod push;
+mod read_pull_request;
 mod transfer;
+mod update_pull_request;
 
 use std::time::Duration;
 
@@ -23,6 +25,7 @@ use sandboxd_proto::{
 
 pub(crate) use self::{
     clone::GitClone, fetch::GitFetch, pull_request::OpenPullRequest, push::GitPush,
+    read_pull_request::ReadPullRequest, update_pull_request::UpdatePullRequest,
 };
 
 /// The time limit for a clone, a fetch or a push. A large repository may need all of it.

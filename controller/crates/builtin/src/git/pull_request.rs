@@ -41,6 +41,8 @@ pub(crate) struct Plan {
     forge: Forge,
     name: RepoName,
     proposal: NewPullRequest,
+    /// The pull request that is already open for the same branches.
+    existing: Option<PullRequest>,
 }
 
 impl Input {
@@ -80,12 +82,7 @@ impl Tool for OpenPullRequest {
             // Reject an invalid name before asking for approval.
             RefName::branch(base)?;
         }
-        let title = input.title.trim();
-        if title.is_empty() || title.contains(['\n', '\r']) {
-            return Err(Reason::InvalidInput
-                .because("the title is empty, or more than one line")
-                .hint("give one line, and put the rest in body"));
-        }
+        validate_title(&input.title)?;
         Ok(super::intent(
             &name,
             Some(&head),
@@ -115,11 +112,18 @@ impl Tool for OpenPullRequest {
             draft: input.draft,
         };
         api.check(&proposal)?;
+        // If the search fails, the request to open one gets a better error.
+        let existing = api.find_open(&proposal).await.unwrap_or_default();
         Ok(Plan {
             forge,
             name,
             proposal,
+            existing,
         })
+    }
+
+    fn is_already_done(&self, plan: &Plan) -> bool {
+        plan.existing.is_some()
     }
 
     async fn preview(&self, plan: &mut Plan, _: &Context) -> Result<String> {
@@ -145,6 +149,7 @@ impl Tool for OpenPullRequest {
             forge,
             name,
             proposal,
+            existing,
         } = permit.into_plan();
         let api = ForgeApi {
             host: &host,
@@ -155,7 +160,10 @@ impl Tool for OpenPullRequest {
             number,
             url,
             existing,
-        } = api.open(&proposal).await?;
+        } = match existing {
+            Some(existing) => existing,
+            None => api.open(&proposal).await?,
+        };
         if existing {
             output.push(&format!(
                 "Pull request {number} is already open, and was not changed: {url}"
@@ -168,4 +176,14 @@ impl Tool for OpenPullRequest {
             json!({"url": url, "number": number, "existing": existing, "base": proposal.base.as_str()}),
         ))
     }
+}
+
+pub(super) fn validate_title(title: &str) -> Result<()> {
+    let title = title.trim();
+    if title.is_empty() || title.contains(['\n', '\r']) {
+        return Err(Reason::InvalidInput
+            .because("the title is empty, or more than one line")
+            .hint("give one line, and put the rest in body"));
+    }
+    Ok(())
 }

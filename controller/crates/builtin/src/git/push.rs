@@ -1,10 +1,14 @@
 //! `git_push`.
 
 use sandboxctl_host::secrets::Secrets;
-use sandboxctl_policy::{Intent, Permit};
+use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
-    git::{RefName, RepoName, deliver::find_remote, push::Push},
+    git::{
+        RefName, RepoName,
+        deliver::find_remote,
+        push::{Push, PushRequest},
+    },
     tool::{Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata, ToolOutcome, count},
 };
 use sandboxd_proto::{
@@ -28,6 +32,9 @@ pub(crate) struct Input {
     branch: String,
     /// The clone's directory. Defaults to the repository's name.
     path: Option<String>,
+    /// After an amend or a rebase, replace commits that this sandbox pushed. Always needs approval.
+    #[serde(default)]
+    replace: bool,
 }
 
 pub(crate) struct Plan {
@@ -45,7 +52,7 @@ impl Tool for GitPush {
     fn metadata(&self) -> ToolMetadata<'_> {
         let description = "Pushes a local branch's commits and their LFS files to the forge. Use it instead of `git \
             push`. Commit first: uncommitted changes are not pushed. Creates or fast-forwards the remote branch, and \
-            never force-pushes or deletes. If the remote has moved, call git_fetch, merge or rebase, and push again. \
+            never drops anyone else's commits. If the remote has moved, call git_fetch, merge or rebase, and push again. \
             Returns the branch's new commit.";
         ToolMetadata {
             step_timeout: super::TRANSFER_TIMEOUT,
@@ -60,11 +67,11 @@ impl Tool for GitPush {
     fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {
         let (_, name) = resolve_repo(&input.repo, spec)?;
         let branch = RefName::branch(&input.branch)?;
-        Ok(super::intent(
-            &name,
-            Some(&branch),
-            format!("{name}:{branch}"),
-        ))
+        let mut intent = super::intent(&name, Some(&branch), format!("{name}:{branch}"));
+        if input.replace {
+            intent.effect = Effect::Overwrite;
+        }
+        Ok(intent)
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
@@ -73,21 +80,22 @@ impl Tool for GitPush {
         let branch = RefName::branch(&input.branch)?;
         let survey = find_clone(input.path, &forge, &name, context).await?;
         let daemon = context.daemon().await?;
-        let push = Push::pin(
-            &host,
-            &forge,
-            &name,
+        let request = PushRequest {
+            forge: &forge,
+            name: &name,
             branch,
-            &daemon,
-            &survey,
-            &context.progress,
-        )
-        .await?;
+            replace: input.replace,
+            state_directory: context.sandbox.state_directory(),
+        };
+        let push = Push::pin(&host, request, &daemon, &survey, &context.progress).await?;
         intent.summary += &format!(
             " to {} ({})",
             push.new.short(),
             count(push.commits, "commit", "commits")
         );
+        if !push.dropped.is_empty() {
+            intent.summary += &format!(", dropping {}", push.dropped.len());
+        }
         Ok(Plan {
             remote: find_remote(&survey, &forge, &name),
             path: survey.path,
@@ -115,12 +123,27 @@ impl Tool for GitPush {
             ),
         };
         let commits = count(push.commits, "commit", "commits");
+        let dropping = match push.dropped.len() as u64 {
+            0 => String::new(),
+            dropped => format!(
+                ", and DROP {} that this sandbox pushed",
+                count(dropped, "commit", "commits")
+            ),
+        };
         Ok(format!(
-            "push {commits} to {}\nbranch {branch}, {from}, to {}\n{lfs_line}\n{}",
+            "push {commits} to {}{dropping}\nbranch {branch}, {from}, to {}\n{lfs_line}\n{}",
             push.url(),
             push.new,
             push.describe().await?
         ))
+    }
+
+    async fn patch(&self, plan: &Plan) -> Result<String> {
+        plan.push.patch().await
+    }
+
+    fn is_already_done(&self, plan: &Plan) -> bool {
+        plan.push.old.as_ref() == Some(&plan.push.new)
     }
 
     async fn run(
@@ -141,11 +164,17 @@ impl Tool for GitPush {
         let changed = push.old.as_ref() != Some(&push.new);
         let outcome = if changed {
             let remote_output = push.send(&host, &context.progress).await?;
-            let pushed = format!(
+            let mut pushed = format!(
                 "Pushed {} to {name}: {branch} is now at {}.",
                 count(push.commits, "commit", "commits"),
                 push.new.short()
             );
+            if !push.dropped.is_empty() {
+                pushed += &format!(
+                    " That replaced {}.",
+                    count(push.dropped.len() as u64, "commit", "commits")
+                );
+            }
             output.push(format!("{pushed}\n{remote_output}").trim_end());
             format!("pushed {commit}")
         } else {
@@ -182,6 +211,7 @@ impl Tool for GitPush {
             "commit": commit,
             "previous": push.old.as_ref().map(ToString::to_string),
             "commits": push.commits,
+            "dropped": push.dropped.len(),
             "changed": changed,
             "bytes": push.bytes(),
         });

@@ -86,7 +86,7 @@ impl Tool for Bash {
         };
         Ok(Intent {
             effect: Effect::Execute,
-            subject: Subject::Script(input.command.clone()),
+            subject: Subject::Script(input.command.clone(), input.cwd.clone()),
             summary,
         })
     }

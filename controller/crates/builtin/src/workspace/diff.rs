@@ -65,7 +65,7 @@ fn line_range(first_line: u64, start: usize, end: usize) -> String {
 }
 
 /// The diff of a whole file. A new kind of line ending is left out, or it would bury the other changes.
-pub(super) fn whole_file(path: &str, old: &str, new: &str) -> String {
+pub(crate) fn whole_file(path: &str, old: &str, new: &str) -> String {
     let endings_differ = LineEndings::of(old) != LineEndings::of(new);
     let excerpt = |text: &str| {
         let text = if endings_differ {

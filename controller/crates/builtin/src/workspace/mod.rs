@@ -5,7 +5,7 @@
 
 mod bash;
 mod cells;
-mod diff;
+pub(crate) mod diff;
 mod edit;
 mod existing;
 mod format;

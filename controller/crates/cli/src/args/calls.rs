@@ -3,6 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand, ValueEnum};
+use sandboxctl_config::DurationSetting;
 
 use super::{MODES, OutputOptions, SandboxOptions, parse_nonzero_duration};
 
@@ -33,7 +34,7 @@ pub(crate) struct Agent {
 pub(crate) struct Mcp {
     /// Sandbox to serve [default: the sandbox for the current directory and these options, created on first use]
     pub id: Option<String>,
-    /// Create a new sandbox instead of reusing the one from an earlier run
+    /// Create a new sandbox instead of reusing the one from an earlier run. By default it stops 10 minutes after the session
     #[arg(long, conflicts_with = "id")]
     pub new: bool,
     /// How long to wait for a call's result. A slower call keeps running and returns its ID, to wait on with read_tool_result
@@ -134,6 +135,9 @@ pub(crate) struct Approvals {
     /// ID of a call to show in full
     #[arg(conflicts_with = "watch")]
     pub call_id: Option<String>,
+    /// Print the patch of a push
+    #[arg(long, requires = "call_id", conflicts_with = "json")]
+    pub patch: bool,
     /// Keep running and show calls as they arrive. On a terminal, prompt for each one
     #[arg(long)]
     pub watch: bool,
@@ -148,6 +152,18 @@ pub(crate) struct Log {
     /// Keep running and print a line for each change
     #[arg(long, short)]
     pub follow: bool,
+    /// Show only the last COUNT entries that match
+    #[arg(long, short = 'n', value_name = "COUNT")]
+    pub tail: Option<u64>,
+    /// Show only the entries of these tools or commands, separated by commas
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    pub tool: Vec<String>,
+    /// Show only the entries with these statuses, separated by commas
+    #[arg(long, value_name = "STATUSES", value_delimiter = ',', value_parser = ["pending", "running", "ok", "error", "denied"])]
+    pub status: Vec<String>,
+    /// Show only the entries that started within this time, such as 10m
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<DurationSetting>,
     /// Show only what end users may see, according to each tool's `activity` setting
     #[arg(long)]
     pub end_user: bool,

@@ -16,6 +16,27 @@ pub(crate) struct Repository {
 }
 
 #[derive(Args)]
+pub(crate) struct Apply {
+    /// Sandbox ID or name
+    pub id: String,
+    /// Directory to change [default: the one given to --copy]
+    #[arg(long, value_name = "DIR")]
+    pub to: Option<PathBuf>,
+    /// Leave this file or directory as it is. Can be repeated
+    #[arg(long, value_name = "PATH")]
+    pub exclude: Vec<PathBuf>,
+    /// Write this file or directory without asking, even though your shell, editor or git may run it. Can be repeated
+    #[arg(long, value_name = "PATH")]
+    pub trust: Vec<PathBuf>,
+    /// Write conflicts in text files with conflict markers, instead of changing nothing
+    #[arg(long)]
+    pub markers: bool,
+    /// List the changes without making them
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
 pub(crate) struct Pack {
     /// Directory to pack
     #[arg(value_name = "DIR")]

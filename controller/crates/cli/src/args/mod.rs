@@ -21,7 +21,13 @@ pub(crate) use self::{
     build::*, calls::*, controller::*, exec::*, files::*, images::*, sandboxes::*,
 };
 
-const MODES: [&str; 4] = ["default", "accept_edits", "read_only", "allow_all"];
+const MODES: [&str; 5] = [
+    "default",
+    "accept_edits",
+    "allow_sandbox",
+    "read_only",
+    "allow_all",
+];
 
 /// Run AI agents' tools in a sandbox, and keep your credentials out of it
 #[derive(Parser)]
@@ -87,12 +93,16 @@ pub(crate) enum Command {
     Snapshot(Snapshot),
     /// Create a sandbox with the files and settings of another, and print its ID
     Fork(Fork),
-    /// Replace a sandbox's files with those of a snapshot. Its processes end, and its ID and settings stay
+    /// Replace a sandbox's files with those of a snapshot or a checkpoint. Its processes end, and its ID and settings stay
     Rollback {
         /// Sandbox ID or name
         id: String,
         /// Snapshot ID or name
-        snapshot: String,
+        #[arg(required_unless_present = "before", conflicts_with = "before")]
+        snapshot: Option<String>,
+        /// Undo this call and all later ones. The profile must set `checkpoints`
+        #[arg(long, value_name = "CALL")]
+        before: Option<String>,
     },
     /// Run a task in a sandbox with the profile's model, and print the model's answer
     Agent(Agent),
@@ -124,7 +134,12 @@ pub(crate) enum Command {
         /// Compare against this commit, branch or tag instead
         #[arg(long, value_name = "REF")]
         base: Option<String>,
+        /// Print the number of changed lines in each file instead of the patch
+        #[arg(long)]
+        stat: bool,
     },
+    /// Merge a sandbox's changes into the directory that it was copied from. If any file conflicts, nothing changes
+    Apply(Apply),
     /// Fetch a sandbox's branches into the current repository, as sandbox/NAME/BRANCH
     Pull(Repository),
     /// Forward a port on localhost to a sandbox until interrupted, and print the local address
@@ -162,6 +177,9 @@ pub(crate) enum Command {
         /// Also add the narrowest rule that allows this call to the sandbox's rules
         #[arg(long)]
         always: bool,
+        /// Also add rules that allow this call's commands with any arguments, such as `bash(cargo test *)`
+        #[arg(long)]
+        prefix: bool,
     },
     /// Deny a pending tool call
     Deny {

@@ -70,6 +70,9 @@ pub(crate) struct SandboxOptions {
     /// Enable the lsp tool for a comma-separated list of languages, such as python,go
     #[arg(long, value_name = "LANGUAGES", value_delimiter = ',', value_parser = ["typescript", "python", "go", "rust"])]
     pub lsp: Vec<String>,
+    /// Share your own installation of each of these toolchains with a local sandbox, read-only, such as go,java
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = ["rust", "python", "node", "go", "java"])]
+    pub toolchain: Vec<String>,
     /// Memory limit, such as 4GiB
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,
@@ -131,8 +134,20 @@ pub(crate) struct Update {
     /// Sandbox ID or name
     pub id: String,
     /// Permission mode: which tool calls run without approval
-    #[arg(long, required_unless_present_any = ["reload", "allow_host", "allow_private", "remove_host", "ttl", "idle", "lease"], value_parser = MODES)]
+    #[arg(long, required_unless_present_any = ["reload", "allow", "ask", "deny", "remove_rule", "allow_host", "allow_private", "remove_host", "ttl", "idle", "lease"], value_parser = MODES)]
     pub mode: Option<String>,
+    /// Add an allow rule, such as 'bash(cargo test *)'. Can be repeated
+    #[arg(long, value_name = "RULE")]
+    pub allow: Vec<String>,
+    /// Add an ask rule. Can be repeated
+    #[arg(long, value_name = "RULE")]
+    pub ask: Vec<String>,
+    /// Add a deny rule. Can be repeated
+    #[arg(long, value_name = "RULE")]
+    pub deny: Vec<String>,
+    /// Remove a rule that `update` or an approval has added. Can be repeated
+    #[arg(long, value_name = "RULE")]
+    pub remove_rule: Vec<String>,
     /// Also allow network access to this host. Can be repeated
     #[arg(long, value_name = "HOST")]
     pub allow_host: Vec<String>,
@@ -164,6 +179,9 @@ pub(crate) struct Remove {
     /// Remove a sandbox even if its container engine or cluster is unreachable. Its container or pod may be left behind
     #[arg(long)]
     pub force: bool,
+    /// On a terminal, do not ask before removing commits that exist nowhere else
+    #[arg(long, short)]
+    pub yes: bool,
 }
 
 #[derive(Subcommand)]

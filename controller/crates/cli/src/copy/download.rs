@@ -96,6 +96,29 @@ fn unpack(archive: impl Read, name: &str, destination: &Path) -> io::Result<Spli
     staged.commit()
 }
 
+/// Tells which files of a directory are credentials, or are run by the host.
+pub(crate) struct HostFiles {
+    own_rules: Option<Rules>,
+    repository_rules: Option<Rules>,
+}
+
+impl HostFiles {
+    pub(crate) fn of_directory(directory: &Path) -> io::Result<Self> {
+        Ok(Self {
+            own_rules: rules_of_existing_dir(directory)?,
+            repository_rules: rules_of_enclosing_repository(directory)?,
+        })
+    }
+
+    /// `path` is that of a file or a link, relative to the directory.
+    pub(crate) fn is_protected(&self, path: &Path) -> bool {
+        is_protected(self.own_rules.as_ref(), path, false)
+            || is_protected(self.repository_rules.as_ref(), path, false)
+            || is_settings_or_credential(path, false)
+            || path.ends_with(names::GIT_HEAD)
+    }
+}
+
 /// Returns the rules of the directory that the copy is merged into. A new or empty one has nothing to protect.
 fn rules_of_existing_dir(directory: &Path) -> io::Result<Option<Rules>> {
     let has_entries = fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some());

@@ -8,6 +8,7 @@ use sandboxctl_server::client::Client;
 use sandboxd_archive::{SplitLinks, item_name};
 use sandboxd_proto::{Reason, Result};
 
+pub(crate) use self::download::HostFiles;
 use self::download::download;
 pub(crate) use self::upload::{Archive, upload};
 use crate::display;

@@ -77,6 +77,11 @@ impl SandboxIdentity {
         }
     }
 
+    /// Whether the sandbox is for this session alone, and the options leave its idle timeout open.
+    pub(super) fn stops_after_session(&self) -> bool {
+        !self.reuse && self.options.lifetimes.idle.is_none()
+    }
+
     /// Fails if `sandbox` was created with other options than this session's.
     pub(super) fn verify(&self, sandbox: &Sandbox) -> Result<()> {
         if sandbox.labels.get(OPTIONS_LABEL) == self.options_digest.as_ref() {
@@ -125,6 +130,7 @@ fn identifying_options(options: &SandboxOptions) -> Vec<(&'static str, Value)> {
         group,
         hostname,
         lsp,
+        toolchain,
         memory,
         cpus,
         pids,
@@ -161,6 +167,7 @@ fn identifying_options(options: &SandboxOptions) -> Vec<(&'static str, Value)> {
         ("allow_private", json!(BTreeSet::from_iter(allow_private))),
         ("group", json!(group)),
         ("hostname", json!(hostname)),
+        ("toolchain", json!(BTreeSet::from_iter(toolchain))),
     ];
     fields.retain(|(_, value)| !display::is_empty(value) && *value != Value::Bool(false));
     fields

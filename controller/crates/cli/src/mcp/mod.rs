@@ -39,6 +39,7 @@ pub(crate) async fn serve(target: Target, backends: Backends, args: Mcp) -> Resu
 
     let source = Arc::new(SessionSandbox::new(target, backends, identity));
     tokio::spawn(source.clone().keep_lease_alive());
+    tokio::spawn(source.clone().keep_active());
     let calls = TaskTracker::new();
     let server = Server {
         source,

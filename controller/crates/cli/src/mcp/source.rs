@@ -14,7 +14,8 @@ use sandboxctl_server::{
 use sandboxd_proto::{
     Reason, Result,
     controller::{
-        CreateRequest, ListToolsRequest, ListToolsResponse, Progress, Sandbox, Tool, View,
+        CreateRequest, GetInstructionsRequest, KeepRequest, Lifetimes, ListToolsRequest,
+        ListToolsResponse, Progress, Sandbox, Tool, UpdateRequest, View,
     },
 };
 use tokio::{
@@ -24,6 +25,9 @@ use tokio::{
 
 use super::identity::SandboxIdentity;
 use crate::{display, sandboxes};
+
+/// No later session reuses the sandbox of `--new`, so it stops after this long without one.
+const IDLE_AFTER_SESSION: Duration = Duration::from_secs(600);
 
 /// The sandbox of one `sandboxctl mcp` process, and the connection to its controller.
 pub(super) struct SessionSandbox {
@@ -122,6 +126,25 @@ impl SessionSandbox {
         }
     }
 
+    /// Keeps a sandbox that is to stop after its session from being idle, for as long as this process runs.
+    pub(super) async fn keep_active(self: Arc<Self>) {
+        while self.identity.stops_after_session() {
+            time::sleep(IDLE_AFTER_SESSION / 3).await;
+            if let Some(sandbox) = self.acquired_id()
+                && let Ok(client) = self.client().await
+                && let Ok(current) = sandboxes::get(&client, sandbox.clone()).await
+                && current.idle_ms == Some(IDLE_AFTER_SESSION.as_millis() as u64)
+            {
+                // For a sandbox that is already kept, this does nothing but count as a use.
+                let request = KeepRequest {
+                    sandbox,
+                    ..Default::default()
+                };
+                let _ = client.sandboxes().keep(request).await;
+            }
+        }
+    }
+
     fn sandbox_to_renew(&self) -> Option<String> {
         let explicit_id = self.identity.explicit_id.clone();
         explicit_id
@@ -171,6 +194,31 @@ impl SandboxSource for SessionSandbox {
             .await?;
         let response = request_tools(client, Some(id), None).await?;
         Ok(log_notes(response))
+    }
+
+    async fn instructions_request(&self, client: &Client) -> Result<GetInstructionsRequest> {
+        let existing = match self.known_id(client) {
+            Some(id) => Some(id),
+            None => self.find_reusable(client).await?.map(|sandbox| sandbox.id),
+        };
+        if let Some(sandbox) = existing {
+            // The description must be that of the reloaded profile.
+            let sandbox = self
+                .ensure_sandbox(client, watch::Sender::default())
+                .await
+                .unwrap_or(sandbox);
+            return Ok(GetInstructionsRequest {
+                sandbox,
+                options: None,
+            });
+        }
+        let options = self.identity.options.clone();
+        let request =
+            sandboxes::create_request(client, &self.backends, options, CreateRequest::default())?;
+        Ok(GetInstructionsRequest {
+            sandbox: String::new(),
+            options: Some(request),
+        })
     }
 
     async fn ensure_sandbox(
@@ -234,7 +282,20 @@ async fn create_or_reuse(
     let id = sandboxes::create(client, backends, options, base, &on_progress)
         .await?
         .id;
-    identity.verify(&sandboxes::get(client, id.clone()).await?)?;
+    let sandbox = sandboxes::get(client, id.clone()).await?;
+    identity.verify(&sandbox)?;
+    if identity.stops_after_session() && sandbox.idle_ms.is_none() {
+        let lifetimes = Lifetimes {
+            idle_ms: Some(IDLE_AFTER_SESSION.as_millis() as u64),
+            ..Default::default()
+        };
+        let request = UpdateRequest {
+            sandbox: id.clone(),
+            lifetimes: Some(lifetimes),
+            ..Default::default()
+        };
+        client.sandboxes().update(request).await?;
+    }
     Ok(id)
 }
 

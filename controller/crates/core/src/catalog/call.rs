@@ -8,13 +8,14 @@
 //! | 4 | `prepare` | The policy denies the call, or the tool cannot make a plan |
 //! | 5 | `wait_for_approval` | An operator denies the call, or nobody answers |
 //! | 6 | `record_start` | The history cannot be written |
-//! | 7 | `run` | |
+//! | 7 | `run`, after a checkpoint if the profile asks for those | |
 //! | 8 | `finish` | Nothing: every call ends with a redacted result, which is stored |
 //!
 //! Each step has a `tracing` span. Spans hold the call's ID and the tool's name, and never arguments or results, which
 //! may contain secrets.
 
 mod approval;
+mod checkpoint;
 mod finish;
 
 use std::{panic::AssertUnwindSafe, time::Duration};
@@ -177,9 +178,15 @@ impl<'a> Call<'a> {
         self.entry.summarize(&intent.summary);
 
         let permitted = match prepared {
+            PreparedCall::Permitted(permitted) if ruling.decision() == Decision::Ask => {
+                self.entry.decision = Some(Decision::Allow.name());
+                self.entry.decided_by = Some("policy".into());
+                self.entry.rule = Some("nothing to do".into());
+                permitted
+            }
             PreparedCall::Permitted(permitted) => permitted,
             PreparedCall::NeedsApproval(held) => {
-                self.wait_for_approval(held, ruling, metadata.step_timeout)
+                self.wait_for_approval(held, ruling, metadata)
                     .instrument(debug_span!("wait_for_approval"))
                     .await?
             }
@@ -192,6 +199,11 @@ impl<'a> Call<'a> {
         debug_span!("record_start")
             .in_scope(|| self.record_start(metadata, permitted.was_approved()))?;
 
+        if checkpoint::may_change_files(metadata, intent.effect) {
+            self.take_checkpoint(output)
+                .instrument(debug_span!("checkpoint"))
+                .await;
+        }
         self.run(permitted, metadata.safety, intent.effect, output)
             .instrument(debug_span!("run"))
             .await
@@ -257,6 +269,7 @@ impl<'a> Call<'a> {
 
         let mut ruling = policy.judge(tool.name, intent, &sandbox_paths);
         apply_tool_requirements(&mut ruling, tool);
+        self.judge_listings(&mut ruling).await;
         // The call was waiting for approval when the last controller stopped. Rules added since then do not approve it.
         if self.entry.approval_digest.is_some() {
             ruling.keep_asking();
@@ -273,6 +286,28 @@ impl<'a> Call<'a> {
             ruling.rules.join(", ")
         });
         Ok(ruling)
+    }
+
+    /// Makes a script ask if its `ls` would follow a link to a path that the rules restrict.
+    async fn judge_listings(&self, ruling: &mut Ruling) {
+        for path in std::mem::take(&mut ruling.listed_paths) {
+            let mut listing = Intent {
+                subject: Subject::Path(path, None),
+                ..Intent::bare(Effect::Read, "")
+            };
+            let mut sandbox_paths = SandboxPaths::default();
+            let resolved =
+                resolve_path(&self.context, &mut listing.subject, &mut sandbox_paths).await;
+            let decision = self
+                .context
+                .policy()
+                .judge("ls", &listing, &sandbox_paths)
+                .decision();
+            if resolved.is_err() || decision != Decision::Allow {
+                ruling
+                    .require_approval("read rules", "`ls` may list a path that the rules restrict");
+            }
+        }
     }
 
     /// Step 6: records the call as running. If the history cannot be written, the tool does not run.
@@ -367,11 +402,15 @@ async fn resolve_path(
 /// Makes a ruling stricter where the tool itself demands that. It never allows more.
 pub(super) fn apply_tool_requirements(ruling: &mut Ruling, tool: ToolMetadata<'_>) {
     if tool.safety == Safety::Destroy {
-        ruling.narrowest =
-            Err("the tool is destructive, so only the profile's own rules can allow it".into());
+        ruling.forbid_new_rules(
+            "the tool is destructive, so only the profile's own rules can allow it",
+        );
     }
     if tool.requires_approval {
-        ruling.require_approval();
+        ruling.require_approval(
+            "requires_approval",
+            "the tool requires approval for every call",
+        );
     }
 }
 

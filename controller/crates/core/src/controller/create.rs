@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandboxctl_config::{Origins, Profile};
 use sandboxctl_host::{principal::Principal, progress::ProgressReporter};
-use sandboxctl_sandbox::{CreateOptions, CreateOutcome, Sandbox, Spec};
+use sandboxctl_sandbox::{CreateOptions, CreateOutcome, InUse, Sandbox, Spec};
 use sandboxctl_tools::{
     git::{
         Forge,
@@ -149,6 +149,9 @@ impl Controller {
             let redactor = sandbox.recorder.secrets.redactor();
             progress.announce(&redactor.text(&lines.join("\n")));
         }
+        InUse::new(sandbox.clone())
+            .prepare_for_checkpoints()
+            .await?;
         self.sandboxes.commit(sandbox)
     }
 }

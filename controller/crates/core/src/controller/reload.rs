@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandboxctl_config::Origins;
 use sandboxctl_host::{lock, principal::Principal};
-use sandboxctl_policy::Answer;
+use sandboxctl_policy::{Answer, Denial};
 use sandboxctl_sandbox::{Sandbox, Spec};
 use sandboxd_proto::{
     Reason, Result,
@@ -58,7 +58,10 @@ impl Controller {
                 let _ = self.approvals.answer(
                     principal,
                     &approval.call_id,
-                    Answer::Denied(Some(reason.into())),
+                    Answer::Denied(Denial {
+                        by_client: false,
+                        reason: Some(reason.into()),
+                    }),
                 );
             }
         }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use sandboxctl_config::Approver;
 use sandboxctl_host::principal::{Principal, Role};
-use sandboxctl_policy::Answer;
+use sandboxctl_policy::{Answer, Decision, Denial};
 use sandboxctl_sandbox::Sandbox;
 use sandboxd_proto::{
     Reason, Result,
@@ -61,6 +61,11 @@ impl Service {
         let pending = controller.approvals.get(principal, &request.call_id)?;
         Ok(GetApprovalResponse {
             approval: Some(pending.approval),
+            patch: if request.patch {
+                pending.patch.to_string()
+            } else {
+                String::new()
+            },
         })
     }
 
@@ -78,6 +83,7 @@ impl Service {
             approve,
             reason,
             always,
+            prefix,
             by_client,
             replies,
         } = request;
@@ -99,8 +105,17 @@ impl Service {
         }
         let PendingApproval {
             approval,
-            always: addition,
+            always: mut addition,
+            patch: _,
         } = found?;
+        if approve && always && prefix {
+            if approval.prefix_rules.is_empty() {
+                return Err(Reason::InvalidInput
+                    .because("this call has no command prefix that could be allowed")
+                    .hint("it still waits: approve it without --prefix"));
+            }
+            addition = Always::Rules(Ok(approval.prefix_rules.clone()));
+        }
         if approve {
             validate_replies(&approval.call_id, &approval.questions, &replies)?;
         }
@@ -120,7 +135,7 @@ impl Service {
                     controller
                         .sandboxes
                         .update(principal, &sandbox, &summary, |spec| {
-                            spec.add_allow_rules(&rules)
+                            spec.add_rules(Decision::Allow, &rules)
                         })?;
                     response.rules = rules;
                 }
@@ -135,7 +150,7 @@ impl Service {
         let answer = if approve {
             Answer::Approved(replies)
         } else {
-            Answer::Denied(reason)
+            Answer::Denied(Denial { by_client, reason })
         };
         controller
             .approvals

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use sandboxctl_host::{
     principal::{Principal, Role},
-    store::{Notes, Scope, Store},
+    store::{Filter, Notes, Scope, Store},
+    time::now_ms,
 };
 use sandboxd_proto::{Result, controller::*};
 use serde_json::Value;
@@ -25,16 +26,29 @@ impl Service {
         let controller = self.authorize(principal, Operation::Log)?;
         let scope = resolve_scope(controller, principal, request.sandbox.as_deref())?;
         let store = controller.store.clone();
-        Ok(spawn_stream(|responder| async move {
+        let since_ms = request
+            .since_ms
+            .and_then(|age| now_ms().checked_sub_unsigned(age));
+        let filter = Filter {
+            tools: request.tools,
+            statuses: request.statuses,
+            started_since_ms: since_ms.unwrap_or(0),
+            for_end_user: request.for_end_user,
+        };
+        Ok(spawn_stream(move |responder| async move {
             let feed = Feed {
                 store,
                 scope,
-                for_end_user: request.for_end_user,
+                filter,
                 responder,
                 to_response: |_, entry| LogResponse { entry: Some(entry) },
             };
             let revision = *feed.store.watch_revision().borrow();
-            feed.send_pages(Store::history, 0).await?;
+            let start = match request.tail {
+                Some(count) => feed.store.start_of_tail(&feed.scope, &feed.filter, count)?,
+                None => 0,
+            };
+            feed.send_pages(Store::history, start).await?;
             if request.follow {
                 feed.follow(revision).await?;
             }
@@ -65,7 +79,10 @@ impl Service {
             let feed = Feed {
                 store,
                 scope,
-                for_end_user,
+                filter: Filter {
+                    for_end_user,
+                    ..Filter::default()
+                },
                 responder,
                 to_response: |cursor, entry| WatchResponse {
                     cursor,
@@ -112,13 +129,13 @@ fn resolve_scope(
 }
 
 /// Reads the entries after a position, each with its own position.
-type ReadPage = fn(&Store, &Scope, i64) -> Result<Vec<(i64, HistoryEntry)>>;
+type ReadPage = fn(&Store, &Scope, &Filter, i64) -> Result<Vec<(i64, HistoryEntry)>>;
 
 /// Sends the entries of one scope to one client.
 struct Feed<T> {
     store: Arc<Store>,
     scope: Scope,
-    for_end_user: bool,
+    filter: Filter,
     responder: Responder<T>,
     to_response: fn(i64, HistoryEntry) -> T,
 }
@@ -140,12 +157,12 @@ impl<T: Send + 'static> Feed<T> {
     /// Returns the position at which the last page ended.
     async fn send_pages(&self, read_page: ReadPage, mut after: i64) -> Result<i64> {
         loop {
-            let entries = read_page(&self.store, &self.scope, after)?;
+            let entries = read_page(&self.store, &self.scope, &self.filter, after)?;
             if entries.is_empty() {
                 return Ok(after);
             }
             for (position, entry) in entries {
-                let visible = if self.for_end_user {
+                let visible = if self.filter.for_end_user {
                     end_user_view(entry)
                 } else {
                     Some(entry)

@@ -22,6 +22,7 @@ mod history;
 mod images;
 mod relay;
 mod repositories;
+mod rules;
 mod sandboxes;
 mod secrets;
 mod snapshots;

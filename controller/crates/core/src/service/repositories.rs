@@ -3,7 +3,10 @@
 use sandboxctl_host::principal::Principal;
 use sandboxd_proto::{
     Result,
-    controller::{ExportRequest, ExportResponse, SurveyRequest, SurveyResponse},
+    controller::{
+        ExportRequest, ExportResponse, ListUnpushedRequest, ListUnpushedResponse, SurveyRequest,
+        SurveyResponse,
+    },
     daemon::{self, send_request::Item},
 };
 use serde_json::json;
@@ -30,7 +33,28 @@ impl Service {
         })
     }
 
-    /// Streams a patch for `diff`, or objects for `pull`.
+    pub async fn list_unpushed(
+        &self,
+        principal: &Principal,
+        request: ListUnpushedRequest,
+    ) -> Result<ListUnpushedResponse> {
+        let controller = self.authorize(principal, Operation::Survey)?;
+        let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
+        // The commits of a mounted directory are the user's own.
+        if sandbox.spec.machine.mount.is_some() || !sandbox.spec.has_files() {
+            return Ok(ListUnpushedResponse::default());
+        }
+        let mut origin = daemon::Patch::default();
+        sandbox.describe_origin(&mut origin);
+        let mut repos = sandbox.daemon_even_if_paused().await?.repos();
+        let listing = repos.list_unpushed(daemon::ListUnpushedRequest {
+            since_ms: origin.sandbox_created_ms,
+        });
+        let branches = with_stall_timeout(listing).await??.into_inner().branches;
+        Ok(ListUnpushedResponse { branches })
+    }
+
+    /// Streams changes for `diff` and `apply`, or objects for `pull`.
     pub fn export(
         &self,
         principal: &Principal,
@@ -42,7 +66,11 @@ impl Service {
         let command = match &mut item.item {
             Some(Item::Patch(patch)) => {
                 sandbox.describe_origin(patch);
-                "diff"
+                if patch.format() == daemon::PatchFormat::Files {
+                    "apply"
+                } else {
+                    "diff"
+                }
             }
             _ => "pull",
         };
@@ -77,10 +105,11 @@ fn size_of_piece(piece: &daemon::SendResponse) -> MessageSize {
         pointers,
         unreadable,
         ignored,
+        changed,
         base: _,
     } = piece;
     MessageSize {
-        bytes: data.len(),
+        bytes: data.len() + changed.as_ref().map_or(0, |file| file.path.len()),
         items: nested.len() + pointers.len() + unreadable.len() + ignored.len(),
     }
 }

@@ -17,6 +17,7 @@ use tracing::debug_span;
 use super::{
     Operation, ResponseStream, Service,
     relay::with_stall_timeout,
+    rules::RuleChanges,
     stream::{Responder, spawn_stream},
 };
 use crate::controller::{Controller, run_to_completion};
@@ -45,7 +46,7 @@ impl Service {
         let controller = self.authorize(principal, Operation::Keep)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
         if !sandbox.spec.machine.ephemeral && !sandbox.is_committed() {
-            // `diff` starts from here. Most failures mean that the workspace is no repository, and `diff` reports the rest.
+            // `diff` starts from here. If that fails, `diff` reports it.
             let mark = MarkRequest {
                 path: sandbox
                     .spec
@@ -53,10 +54,19 @@ impl Service {
                     .workspace
                     .to_string_lossy()
                     .into_owned(),
+                ignore_rules: request.ignore_rules,
             };
             sandbox.expect_marks()?;
             let mut repos = sandbox.daemon().await?.repos();
             let _ = with_stall_timeout(repos.mark(mark)).await;
+            // `apply` writes to this directory, so nobody else may choose it.
+            if let Some(directory) = request.copied_from
+                && principal.owns_host
+            {
+                sandbox.set_copied_from(directory)?;
+            }
+            let sandbox = Arc::clone(&sandbox);
+            run_to_completion(async move { sandbox.prepare_for_checkpoints().await }).await?;
         }
         controller.sandboxes.commit(&sandbox)?;
         Ok(KeepResponse {})
@@ -111,6 +121,7 @@ impl Service {
             None => None,
         };
         let lifetimes = request.lifetimes.unwrap_or_default();
+        let rules = RuleChanges::requested(principal, &request, &sandbox.current_spec())?;
 
         let mut reloaded = None;
         if request.reload {
@@ -134,6 +145,11 @@ impl Service {
             let summary = format!("mode {mode}");
             sandboxes.update(principal, &sandbox, &summary, |spec| {
                 spec.override_mode(mode)
+            })?;
+        }
+        if !rules.is_empty() {
+            sandboxes.update(principal, &sandbox, &rules.summary(), |spec| {
+                rules.apply(spec)
             })?;
         }
         if lifetimes != Lifetimes::default() {

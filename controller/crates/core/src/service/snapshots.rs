@@ -92,12 +92,8 @@ impl Service {
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
         let sandboxes = controller.sandboxes.clone();
         let principal = principal.clone();
-        run_to_completion(async move {
-            sandboxes
-                .roll_back(&principal, &sandbox, &request.snapshot)
-                .await
-        })
-        .await?;
+        run_to_completion(async move { sandboxes.roll_back(&principal, &sandbox, &request).await })
+            .await?;
         Ok(RollbackResponse {})
     }
 }

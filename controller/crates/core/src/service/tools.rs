@@ -1,12 +1,20 @@
 //! Listing tools, and asking what the policy would decide, for a sandbox or a profile.
 
-use sandboxctl_config::{Permissions, parse_choice};
+use std::path::PathBuf;
+
+use sandboxctl_config::{self as config, Permissions, parse_choice};
 use sandboxctl_host::principal::{Principal, Role};
 use sandboxctl_policy::Policy;
+use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::{
+    instructions::{Environment, describe_sandbox},
+    settings::ProfileSpec,
+};
 use sandboxd_proto::{
     Result,
     controller::{
-        CheckPolicyRequest, CheckPolicyResponse, ListToolsRequest, ListToolsResponse, View,
+        CheckPolicyRequest, CheckPolicyResponse, GetInstructionsRequest, GetInstructionsResponse,
+        ListToolsRequest, ListToolsResponse, View,
     },
 };
 
@@ -37,6 +45,48 @@ impl Service {
             list.tools.retain(|tool| tool.exposure != "hidden");
         }
         Ok(list)
+    }
+
+    /// Describes a sandbox to a model, or the sandbox that a request would create.
+    pub fn get_instructions(
+        &self,
+        principal: &Principal,
+        request: GetInstructionsRequest,
+    ) -> Result<GetInstructionsResponse> {
+        let controller = self.authorize(principal, Operation::ListTools)?;
+        let Some(options) = request.options else {
+            let sandbox = controller.sandboxes.find(principal, &request.sandbox)?;
+            let text = describe_sandbox(&sandbox, &sandbox.policy());
+            return Ok(GetInstructionsResponse { text });
+        };
+        principal.require_role(Role::Orchestrator, "look at a profile")?;
+        let profile = config::load(
+            &controller.home.config,
+            options.profile.as_deref().unwrap_or("default"),
+        )?;
+        let settings = profile.sandbox.unwrap_or_default();
+        let has_image = options.image.is_some() || settings.image.is_some();
+        let has_read_only_root = !has_image || options.read_only_root || settings.read_only_root;
+        let depends_on_files = has_image || options.snapshot.is_some();
+        let mount = options.mount.clone().map(PathBuf::from);
+        let spec = Spec::of_request(principal, options, &controller.home)?;
+        let working_directory = match &mount {
+            Some(mount) if spec.machine.working_directory == spec.machine.workspace => {
+                Some(mount.as_path())
+            }
+            _ if depends_on_files => None,
+            _ => Some(spec.machine.working_directory.as_path()),
+        };
+        let environment = Environment {
+            spec: &spec,
+            policy: &Policy::new(spec.permissions.clone())?,
+            working_directory,
+            is_mounted: mount.is_some(),
+            has_read_only_root,
+        };
+        Ok(GetInstructionsResponse {
+            text: environment.describe(),
+        })
     }
 
     /// Says what the policy would decide about a call, without making it.

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use prost::Message;
-use rusqlite::{Row, params};
+use rusqlite::{Params, Row};
 use sandboxd_proto::{
     Reason, Result,
     controller::{HistoryEntry, ToolResult},
 };
+use serde_json::json;
 use tokio::sync::watch;
 
 use super::Store;
@@ -58,6 +59,37 @@ impl Scope {
     }
 }
 
+/// Narrows a query to some of the calls in its scope. An empty list allows any value.
+#[derive(Default)]
+pub struct Filter {
+    pub tools: Vec<String>,
+    pub statuses: Vec<String>,
+    pub started_since_ms: i64,
+    /// Leaves out the entries of which end users see nothing.
+    pub for_end_user: bool,
+}
+
+/// The SQL condition of a [`Filter`], whose fields are the parameters `?3` to `?6`.
+const FILTER: &str = "(?3 = '[]' OR tool IN (SELECT value FROM json_each(?3))) \
+                      AND (?4 = '[]' OR status IN (SELECT value FROM json_each(?4))) \
+                      AND started_ms >= ?5 AND (NOT ?6 OR activity IN ('status', 'full'))";
+
+impl Filter {
+    /// All the parameters of a query.
+    fn parameters<'a>(&self, position: i64, owner: Option<&'a str>) -> impl Params + use<'a> {
+        let tools = json!(self.tools).to_string();
+        let statuses = json!(self.statuses).to_string();
+        (
+            position,
+            owner,
+            tools,
+            statuses,
+            self.started_since_ms,
+            self.for_end_user,
+        )
+    }
+}
+
 /// The whole output of a call.
 pub enum Body {
     Text(String),
@@ -66,13 +98,44 @@ pub enum Body {
 
 impl Store {
     /// Returns the next page of calls, in the order that they began. Each comes with the `after` that continues from it.
-    pub fn history(&self, scope: &Scope, after: i64) -> Result<Vec<(i64, HistoryEntry)>> {
-        self.page("number", scope, after)
+    pub fn history(
+        &self,
+        scope: &Scope,
+        filter: &Filter,
+        after: i64,
+    ) -> Result<Vec<(i64, HistoryEntry)>> {
+        self.page("number", scope, filter, after)
     }
 
     /// Returns the next page of calls that changed after the revision `after`. Each comes with its own revision.
-    pub fn changes(&self, scope: &Scope, after: i64) -> Result<Vec<(i64, HistoryEntry)>> {
-        self.page("revision", scope, after)
+    pub fn changes(
+        &self,
+        scope: &Scope,
+        filter: &Filter,
+        after: i64,
+    ) -> Result<Vec<(i64, HistoryEntry)>> {
+        self.page("revision", scope, filter, after)
+    }
+
+    /// Returns the `after` with which [`Self::history`] gives only the last `count` calls.
+    pub fn start_of_tail(&self, scope: &Scope, filter: &Filter, count: u64) -> Result<i64> {
+        let (in_scope, owner) = scope.condition();
+        let select = format!(
+            "SELECT number FROM calls WHERE {in_scope} AND {FILTER} ORDER BY number DESC LIMIT 1 OFFSET ?1"
+        );
+        let offset = count.try_into().unwrap_or(i64::MAX);
+        let number =
+            self.query_optional(&select, filter.parameters(offset, owner), |row| row.get(0))?;
+        Ok(number.unwrap_or(0))
+    }
+
+    /// Returns a call's tool and its summary, as one line.
+    pub fn describe_call(&self, id: &str) -> Result<String> {
+        self.query_one(
+            "SELECT tool || ': ' || summary FROM calls WHERE id = ?",
+            [id],
+            |row| row.get(0),
+        )
     }
 
     /// Returns a receiver that is notified of each change to a call.
@@ -191,14 +254,20 @@ impl Store {
     }
 
     /// Reads the calls whose `cursor` column is above `after`, in its order. Each comes with its value of that column.
-    fn page(&self, cursor: &str, scope: &Scope, after: i64) -> Result<Vec<(i64, HistoryEntry)>> {
+    fn page(
+        &self,
+        cursor: &str,
+        scope: &Scope,
+        filter: &Filter,
+        after: i64,
+    ) -> Result<Vec<(i64, HistoryEntry)>> {
         let (in_scope, owner) = scope.condition();
         let select = format!(
-            "SELECT {COLUMNS}, {cursor} FROM calls WHERE {cursor} > ?1 AND {in_scope} ORDER BY {cursor}"
+            "SELECT {COLUMNS}, {cursor} FROM calls WHERE {cursor} > ?1 AND {in_scope} AND {FILTER} ORDER BY {cursor}"
         );
         self.with_database(|database| {
             let mut statement = database.prepare_cached(&select)?;
-            let mut rows = statement.query(params![after, owner])?;
+            let mut rows = statement.query(filter.parameters(after, owner))?;
             let mut page = Vec::new();
             let mut bytes = 0;
             while let Some(row) = rows.next()? {

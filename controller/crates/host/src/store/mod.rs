@@ -30,7 +30,7 @@ use tokio::sync::watch;
 pub use self::{
     artifacts::Draft,
     entry::{Entry, Key, NO_SANDBOX, NO_TEAM, Recorder, Status},
-    history::{Body, Scope},
+    history::{Body, Filter, Scope},
     memories::{Directions, MemoryRow, MemoryScope, Relation},
     sandboxes::{Notes, Phase, SandboxRow},
     snapshots::SnapshotRow,

@@ -3,6 +3,7 @@
 //! Deny and ask rules are matched against every command that the parser finds, at any depth. Allow rules need more: that
 //! bash would run these commands and nothing else. [`validate`] checks that.
 
+mod heredoc;
 mod tree;
 mod validate;
 
@@ -31,7 +32,15 @@ pub(crate) struct Script {
 
 impl Script {
     pub(crate) fn parse(source: &str) -> Self {
-        Self::parse_nested(source, 0, &mut ParseBudget::default())
+        let budget = &mut ParseBudget::default();
+        let as_written = Self::parse_nested(source, 0, budget);
+        let Some(inlined) = heredoc::inline(source) else {
+            return as_written;
+        };
+        // Deny and ask rules see the commands of both forms.
+        let mut script = Self::parse_nested(&inlined, 0, budget);
+        script.add_nested(as_written);
+        script
     }
 
     fn parse_nested(source: &str, depth: u32, budget: &mut ParseBudget) -> Self {
@@ -75,9 +84,16 @@ pub(crate) struct Command {
     pub words: Vec<Word>,
     /// The command is inside the argument of `sh -c` or `eval`.
     pub is_nested: bool,
+    /// The command follows a `|`, or may be in a subshell that does.
+    pub may_read_pipe: bool,
 }
 
 impl Command {
+    /// The first word, or an empty string if there is none.
+    pub(crate) fn program(&self) -> &str {
+        self.words.first().map_or("", |word| &word.text)
+    }
+
     /// A command of literal words.
     pub(crate) fn from_words(words: &[String]) -> Self {
         Self {
@@ -154,8 +170,12 @@ fn find_commands(tree: &Tree, source: &str) -> Vec<Command> {
     let mut commands = Vec::new();
     // The parts of each redirected statement, by the offset at which its body ends. Its last command ends there too.
     let mut redirected_statements = HashMap::new();
+    let mut follows_pipe = false;
+    let mut has_piped_subshell = false;
     for node in tree::walk(tree, |_| true) {
         match node.kind() {
+            "|" | "|&" => follows_pipe = true,
+            "(" => has_piped_subshell |= follows_pipe,
             "redirected_statement" => {
                 if let Some(body) = node.child_by_field_name("body") {
                     let parts: Vec<_> = node.children(&mut node.walk()).collect();
@@ -166,7 +186,11 @@ fn find_commands(tree: &Tree, source: &str) -> Vec<Command> {
                 let siblings = redirected_statements
                     .remove(&node.end_byte())
                     .unwrap_or_default();
-                commands.push(Command::from_node(node, &siblings, source));
+                commands.push(Command {
+                    may_read_pipe: follows_pipe || has_piped_subshell,
+                    ..Command::from_node(node, &siblings, source)
+                });
+                follows_pipe = false;
             }
             _ => {}
         }

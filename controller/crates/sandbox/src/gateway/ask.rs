@@ -164,12 +164,11 @@ impl Gateway {
     }
 
     fn check_answer(&self, endpoint: &Endpoint, answer: Answer) -> Result<()> {
-        let denied = format!("the operator denied the connection to {endpoint}");
         match answer {
             Answer::Approved(_) => Ok(()),
-            Answer::Denied(None) => Err(Reason::Denied.because(denied)),
-            Answer::Denied(Some(reason)) => {
-                Err(Reason::Denied.because(format!("{denied}: {reason}")))
+            Answer::Denied(denial) => {
+                Err(Reason::Denied
+                    .because(denial.describe(&format!("the connection to {endpoint}"))))
             }
             Answer::Expired => Err(self.unlisted_error(&endpoint.pattern())),
         }

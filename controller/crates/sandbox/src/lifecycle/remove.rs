@@ -27,7 +27,7 @@ impl Sandboxes {
             sandbox.destroy().await?;
             return self.store.delete_sandbox(&sandbox.id);
         }
-        let _removing = sandbox.locks.removal.lock().await;
+        let removing = sandbox.locks.removal.lock().await;
         if sandbox.state().phase == Phase::Removed || !is_due() {
             return Ok(());
         }
@@ -50,6 +50,9 @@ impl Sandboxes {
         if removed.is_ok() {
             lock(&self.all).remove(&sandbox.id);
             sandbox.transition(Event::Removed);
+            // A rollback that waits for this lock holds its checkpoint.
+            drop(removing);
+            self.snapshots.remove_checkpoints(&sandbox.id).await;
         } else {
             sandbox.transition(Event::RemovalFailed);
         }
@@ -122,14 +125,17 @@ impl Sandbox {
         }
         self.connection.clear();
         let directory = self.context.directory.clone();
-        blocking_io(move || sandboxd_archive::remove_tree(&directory))
-            .await
-            .map_err(|error| {
-                Failure::io(
-                    format_args!("delete {}", self.context.directory.display()),
-                    error,
-                )
-            })
+        let applied = self.host.home.applied(&self.id);
+        let remove = move || {
+            sandboxd_archive::remove_tree(&applied)
+                .and_then(|()| sandboxd_archive::remove_tree(&directory))
+        };
+        blocking_io(remove).await.map_err(|error| {
+            Failure::io(
+                format_args!("delete {}", self.context.directory.display()),
+                error,
+            )
+        })
     }
 
     async fn remove_machines(&self) -> Result<()> {

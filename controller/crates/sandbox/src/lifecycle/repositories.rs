@@ -161,6 +161,6 @@ fn patch_base(snapshot: &Snapshot) -> Patch {
         from_head: original.was_mounted,
         sandbox_created_ms: original.created_ms.unwrap_or(snapshot.facts.created_ms),
         ancestors: original.ancestors.clone(),
-        base: None,
+        ..Default::default()
     }
 }

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use sandboxctl_host::{lock, principal::Principal};
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Reason, Result, controller::RollbackRequest};
 use serde_json::json;
 
 use super::repositories::mark_repositories;
@@ -24,24 +24,55 @@ impl Sandboxes {
         &self,
         principal: &Principal,
         sandbox: &Arc<Sandbox>,
-        snapshot: &str,
+        request: &RollbackRequest,
     ) -> Result<()> {
         // Like a snapshot, a rollback that waits for its turn holds no connection.
         let _waiting = sandbox.begin_snapshot();
-        let borrowed = self
-            .snapshots
-            .borrow(principal, snapshot, sandbox.team())
-            .await?;
+        let borrowed = match (request.snapshot.as_str(), request.before_call.as_str()) {
+            (name, "") => {
+                self.snapshots
+                    .borrow(principal, name, sandbox.team())
+                    .await?
+            }
+            ("", call) => self.snapshots.borrow_checkpoint(sandbox, call).await?,
+            _ => {
+                return Err(Reason::InvalidInput
+                    .because("the request names both a snapshot and a call")
+                    .hint("name one of them"));
+            }
+        };
         let snapshot = &borrowed.snapshot;
         sandbox.require_snapshots()?;
         check_fit(sandbox, snapshot)?;
+        let name = &snapshot.facts.name;
+        let (summary, target) = if request.before_call.is_empty() {
+            (name.clone(), format!("the snapshot {name}"))
+        } else {
+            let call = self.store.describe_call(name)?;
+            (
+                format!("before {name}"),
+                format!("just before the call {name} ({call:.200})"),
+            )
+        };
         let arguments = json!({"snapshot": snapshot.facts.id});
-        let entry =
-            sandbox
-                .recorder
-                .command(principal, "rollback", &snapshot.facts.name, &arguments)?;
+        let entry = sandbox
+            .recorder
+            .command(principal, "rollback", &summary, &arguments)?;
         self.store.begin(&entry);
-        let outcome = Box::pin(sandbox.roll_back(snapshot)).await;
+        // The rollback can then be undone too. It must also work when no checkpoint can be taken, as on a full disk.
+        if sandbox.spec.checkpoints > 0
+            && let Err(failure) = self
+                .snapshots
+                .take_checkpoint(sandbox, entry.id.clone())
+                .await
+        {
+            tracing::warn!(
+                "the rollback {} has no checkpoint: {}",
+                entry.id,
+                failure.message
+            );
+        }
+        let outcome = Box::pin(sandbox.roll_back(snapshot, &target)).await;
         self.store
             .conclude(entry, outcome.as_ref().map(|()| "rolled back"));
         outcome
@@ -58,7 +89,7 @@ impl Sandbox {
             outcome = work => return outcome,
         }
         let message = format!(
-            "a rollback of the sandbox {} to the snapshot {} ended this call",
+            "a rollback of the sandbox {} to {} ended this call",
             self.name,
             *rollbacks.borrow()
         );
@@ -67,7 +98,8 @@ impl Sandbox {
             .hint("look at the files again before you repeat it"))
     }
 
-    async fn roll_back(self: &Arc<Self>, snapshot: &Snapshot) -> Result<()> {
+    /// `target` names the snapshot in messages.
+    async fn roll_back(self: &Arc<Self>, snapshot: &Snapshot, target: &str) -> Result<()> {
         let _no_calls = self.locks.pause.write().await;
         let _no_removal = self.locks.removal.lock().await;
         if self.is_being_removed() {
@@ -78,8 +110,8 @@ impl Sandbox {
             let _stopping = self.locks.daemon.lock().await;
             let saved = &snapshot.spec.machine.backend;
             match self.backend().replacement_settings(saved)? {
-                Some(settings) => self.replace_machine(snapshot, settings).await?,
-                None => self.replace_files(snapshot).await?,
+                Some(settings) => self.replace_machine(snapshot, target, settings).await?,
+                None => self.replace_files(snapshot, target).await?,
             }
         }
         match self.connect().await {
@@ -93,33 +125,36 @@ impl Sandbox {
         }
     }
 
-    async fn replace_files(&self, snapshot: &Snapshot) -> Result<()> {
+    async fn replace_files(&self, snapshot: &Snapshot, target: &str) -> Result<()> {
         // The files and the spec do not change in one step, so in between `diff` must work with either set of files.
         self.change_spec(|spec| self.accept_marks_of(snapshot, spec))?;
-        self.interrupt(snapshot).await?;
+        self.interrupt(target).await?;
         self.backend()
             .replace_files(&self.context, &snapshot.directory)
             .await?;
-        self.leave_notice(snapshot);
+        self.leave_notice(target);
         self.change_spec(|spec| take_original(snapshot, spec))
     }
 
     async fn replace_machine(
         self: &Arc<Self>,
         snapshot: &Snapshot,
+        target: &str,
         settings: BackendSpec,
     ) -> Result<()> {
         self.remove_spare_machine().await?;
         let replacement = self.host.backends.load(&settings)?;
         self.change_spec(|spec| spec.spare_machine = Some(settings.clone()))?;
         let swapped = async {
-            let daemon = self.build_replacement(&*replacement, snapshot).await?;
+            let daemon = self
+                .build_replacement(&*replacement, snapshot, target)
+                .await?;
             self.change_spec(|spec| {
                 spec.spare_machine = Some(std::mem::replace(&mut spec.machine.backend, settings));
                 take_original(snapshot, spec);
             })?;
             *lock(&self.backend) = replacement;
-            self.leave_notice(snapshot);
+            self.leave_notice(target);
             Ok(daemon)
         };
         let swapped: Result<Daemon> = swapped.await;
@@ -134,11 +169,12 @@ impl Sandbox {
         &self,
         replacement: &dyn Backend,
         snapshot: &Snapshot,
+        target: &str,
     ) -> Result<Daemon> {
         let source = MachineSource::Snapshot(&snapshot.directory);
         replacement.create(&self.context, source).await?;
         // Both daemons would connect to the same socket, so they never run at once.
-        self.interrupt(snapshot).await?;
+        self.interrupt(target).await?;
         let timed_out = || {
             Reason::TimedOut
                 .because(format!("the new daemon of {} did not connect", self.name))
@@ -154,19 +190,18 @@ impl Sandbox {
     }
 
     /// Ends the sandbox's calls and processes. A call that begins later finds no connection, and waits for the rollback.
-    async fn interrupt(&self, snapshot: &Snapshot) -> Result<()> {
+    async fn interrupt(&self, target: &str) -> Result<()> {
         // An ephemeral sandbox's daemon exits with its connection, which a call must not notice before it is told why.
         let _connection = self.connected();
         self.connection.clear();
-        self.rollbacks.send_replace(snapshot.facts.name.clone());
+        self.rollbacks.send_replace(target.into());
         self.backend().ensure_stopped(&self.context).await
     }
 
-    fn leave_notice(&self, snapshot: &Snapshot) {
+    fn leave_notice(&self, target: &str) {
         self.forget_disk_stop();
         self.context.set_notice(format!(
-            "the sandbox was rolled back to the snapshot {}. Its files are as they were then, and its processes have ended",
-            snapshot.facts.name
+            "the sandbox was rolled back to {target}. Its files are as they were then, and its processes have ended"
         ));
     }
 
@@ -226,6 +261,7 @@ fn take_original(snapshot: &Snapshot, spec: &mut Spec) {
     // An upload that has announced its marks may begin only after the rollback.
     let had_no_own_marks = spec.original.has_no_own_marks;
     spec.original = snapshot.spec.original.clone();
+    spec.copied_from = snapshot.spec.copied_from.clone();
     spec.original.has_no_own_marks &= had_no_own_marks;
 }
 

@@ -20,6 +20,11 @@ pub(super) struct SnapshotLife {
     ttl_ends: Option<i64>,
     lease_ends: Option<i64>,
     pub lease_ms: Option<u64>,
+    /// The snapshot is named after the call that it precedes, and ends with its sandbox at the latest.
+    #[serde(default)]
+    pub is_checkpoint: bool,
+    /// Set until the snapshot's files are on disk. It identifies the boot in which they were written.
+    pub unsynced_in_boot: Option<u64>,
 }
 
 impl SnapshotLife {
@@ -30,6 +35,15 @@ impl SnapshotLife {
             ttl_ends: end_of(ttl_ms),
             lease_ends: end_of(lease_ms),
             lease_ms: (lease_ms > 0).then_some(lease_ms),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn of_checkpoint(unsynced_in_boot: Option<u64>) -> Self {
+        Self {
+            is_checkpoint: true,
+            unsynced_in_boot,
+            ..Self::default()
         }
     }
 

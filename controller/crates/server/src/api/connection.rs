@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{Request, Response, StatusCode, header, request::Parts};
+use http::{HeaderMap, Request, Response, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
 use sandboxctl_core::{service::Service, tokens::Grant};
 use sandboxctl_host::{
@@ -127,12 +127,18 @@ impl Server {
                 .hint("make one with `sandboxctl token create --role caller --sandbox ID`");
             return error_response(&failure);
         }
-        let token_id = principal.token.clone().unwrap_or_default();
+        let grant = match self
+            .service
+            .authenticate(bearer_token(request.headers()).unwrap_or_default())
+        {
+            Ok(grant) => grant,
+            Err(failure) => return error_response(&failure),
+        };
         principal.relays_answers = true;
         let server = self.clone();
         let dial = mcp::CallerConnector(Arc::new(move || server.clone().dial(principal.clone())));
         request.extensions_mut().insert(dial);
-        self.mcp.handle(&token_id, request).await
+        self.mcp.handle(&grant, request).await
     }
 }
 
@@ -185,7 +191,7 @@ impl Connection {
         if parts.uri.path() == access::HEALTH_PATH && standing.record_request(false) {
             return Ok(Principal::default());
         }
-        let secret = bearer_token(parts).unwrap_or_default();
+        let secret = bearer_token(&parts.headers).unwrap_or_default();
         let grant = self.server.service.authenticate(secret);
         standing.record_request(grant.is_ok());
         let grant = grant?;
@@ -211,8 +217,12 @@ impl Connection {
     }
 }
 
-fn bearer_token(parts: &Parts) -> Option<&str> {
-    let (scheme, secret) = header_text(parts, header::AUTHORIZATION.as_str())?.split_once(' ')?;
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, secret) = headers
+        .get(header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
     scheme
         .eq_ignore_ascii_case("bearer")
         .then_some(secret.trim())

@@ -3,14 +3,23 @@
 
 use std::borrow::Cow;
 
+use anstyle::AnsiColor;
 use sandboxd_proto::controller::{Approval, Question};
 
 /// A detail with more lines or bytes than this may scroll out of sight, so its size is shown after it.
 const LONG_DETAIL_LINES: usize = 20;
 const LONG_DETAIL_BYTES: usize = 1500;
+/// Rules are offered only if they fit in this many bytes.
+const MAX_RULES_SHOWN: usize = 300;
 
-/// Describes a call that is waiting for approval or for answers.
-pub fn format_approval(approval: &Approval) -> String {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Colours {
+    On,
+    Off,
+}
+
+/// Describes a call that is waiting for approval or for answers. What would be done comes first.
+pub fn format_approval(approval: &Approval, colours: Colours) -> String {
     let Approval {
         call_id,
         sandbox_name: sandbox,
@@ -22,20 +31,44 @@ pub fn format_approval(approval: &Approval) -> String {
         let questions = Vec::from_iter(approval.questions.iter().map(format_question)).join("\n\n");
         return format!("The agent in sandbox {sandbox} (call {call_id}) asks:\n{questions}");
     }
-    let reason = sanitize_line(&approval.reason);
-    let lines = Vec::from_iter(detail.trim_end_matches('\n').split('\n').map(quote));
-    let mut text = format!(
-        "{tool} in sandbox {sandbox} (call {call_id}) needs approval because {reason}:\n{}",
-        lines.join("\n")
-    );
-    if lines.len() > LONG_DETAIL_LINES || detail.len() > LONG_DETAIL_BYTES {
-        text += &format!(
-            "\n({} lines and {} bytes in total)",
-            lines.len(),
-            detail.len()
-        );
+    let colours = if approval.detail_is_diff {
+        colours
+    } else {
+        Colours::Off
+    };
+    let mut text = format_quoted(detail, colours);
+    let lines = text.lines().count();
+    if lines > LONG_DETAIL_LINES || detail.len() > LONG_DETAIL_BYTES {
+        text += &format!("\n({lines} lines and {} bytes in total)", detail.len());
     }
-    sanitize(&text).into_owned()
+    let cause = format!(
+        "{tool} in sandbox {sandbox} (call {call_id}) needs approval because {}.",
+        approval.reason
+    );
+    format!("{text}\n{}", sanitize_line(&cause))
+}
+
+/// Escapes and quotes untrusted text. With colours, it is taken for a unified diff.
+pub fn format_quoted(text: &str, colours: Colours) -> String {
+    let text = sanitize(text.trim_end_matches('\n'));
+    let lines = text.split('\n').map(|line| {
+        let colour = match line.bytes().next() {
+            _ if colours == Colours::Off => return quote(line),
+            Some(b'+') => AnsiColor::Green,
+            Some(b'-') => AnsiColor::Red,
+            Some(b'@') => AnsiColor::Cyan,
+            _ => return quote(line),
+        };
+        let style = colour.on_default();
+        quote(&format!("{style}{line}{style:#}"))
+    });
+    Vec::from_iter(lines).join("\n")
+}
+
+/// Returns `None` if there are no rules, or too many for someone to read before agreeing to them.
+pub fn format_rules(rules: &[String]) -> Option<String> {
+    let text = sanitize_line(&rules.join(", ")).into_owned();
+    (1..=MAX_RULES_SHOWN).contains(&text.len()).then_some(text)
 }
 
 /// Formats one question of `ask_user`, followed by its choices.

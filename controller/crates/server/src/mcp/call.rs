@@ -307,7 +307,7 @@ impl<'a> ActiveCall<'a> {
         let already_asked = self.asked_calls.contains(&call_id);
         self.asked_calls.push(call_id.clone());
         let context = self.context;
-        if !already_asked && let Some(form) = elicitation::form(&approval, context) {
+        if !already_asked && let Some(form) = elicitation::form(&approval, client, context) {
             let version = context.protocol_version();
             if version.is_some_and(|version| version >= ProtocolVersion::NO_INITIALIZE) {
                 return Ok(Some(Outcome::InputRequired { call_id, form }));

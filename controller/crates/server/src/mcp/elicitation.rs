@@ -8,13 +8,25 @@ use sandboxd_proto::{
 use serde_json::{Map, Value, json};
 
 use super::Context;
-use crate::client::{Client, text};
+use crate::client::{
+    Client,
+    text::{self, Colours},
+};
 
 /// A client would truncate a longer message, and its user would approve something that they had not seen.
 const MAX_MESSAGE: usize = 16 << 10;
 
+/// The choices of the field `remember`.
+const ONCE: &str = "once";
+const EXACT: &str = "always";
+const PREFIX: &str = "always with any arguments";
+
 /// Returns the form to show, or `None` if this client's user cannot be asked.
-pub(super) fn form(approval: &Approval, context: &Context) -> Option<ElicitRequestParams> {
+pub(super) fn form(
+    approval: &Approval,
+    client: &Client,
+    context: &Context,
+) -> Option<ElicitRequestParams> {
     let capability = context.client_capabilities()?.elicitation?;
     // A client that declares neither mode supports forms.
     let supports_forms = capability.form.is_some() || capability.url.is_none();
@@ -22,7 +34,16 @@ pub(super) fn form(approval: &Approval, context: &Context) -> Option<ElicitReque
         return None;
     }
     let (message, requested_schema) = if approval.questions.is_empty() {
-        (text::format_approval(approval), approval_schema()?)
+        let mut message = text::format_approval(approval, Colours::Off);
+        if approval.has_patch {
+            message += &format!(
+                "\nTo read the patch, run `sandboxctl approvals {} --patch`.",
+                approval.call_id
+            );
+        }
+        // A rule outlasts the call and the token, so only an operator may add one.
+        let may_add_rules = client.status.role == "operator";
+        (message, approval_schema(approval, may_add_rules)?)
     } else {
         let message = format!("The agent in sandbox {} asks:", approval.sandbox_name);
         (message, questions_schema(&approval.questions)?)
@@ -38,13 +59,32 @@ pub(super) fn form(approval: &Approval, context: &Context) -> Option<ElicitReque
 }
 
 /// The form has a required field because some clients accept a form without fields automatically.
-fn approval_schema() -> Option<ElicitationSchema> {
-    ElicitationSchema::builder()
-        .required_bool_with("approve", |field| field.title("Allow this call"))
-        .optional_string_with("reason", |field| {
-            field.title("Reason for denying (sent to the model)")
-        })
-        .build()
+fn approval_schema(approval: &Approval, may_add_rules: bool) -> Option<ElicitationSchema> {
+    let mut fields = json!({
+        "approve": {"type": "boolean", "title": "Allow this call"},
+        "reason": {"type": "string", "title": "Reason for denying (sent to the model)"},
+    });
+    let mut choices = vec![ONCE];
+    let mut description = format!("{ONCE}: only this call.");
+    for (choice, rules) in [
+        (EXACT, &approval.narrowest_rules),
+        (PREFIX, &approval.prefix_rules),
+    ] {
+        if let Some(rules) = text::format_rules(rules) {
+            choices.push(choice);
+            description += &format!(" {choice}: also {rules}.");
+        }
+    }
+    if may_add_rules && choices.len() > 1 {
+        fields["remember"] = json!({
+            "type": "string",
+            "title": "Allow from now on",
+            "description": description,
+            "enum": choices,
+            "default": ONCE,
+        });
+    }
+    serde_json::from_value(json!({"type": "object", "required": ["approve"], "properties": fields}))
         .ok()
 }
 
@@ -94,7 +134,8 @@ pub(super) async fn submit(
         approve,
         reason: reason.map(str::to_owned),
         replies: replies.collect(),
-        always: false,
+        always: fields["remember"] == EXACT || fields["remember"] == PREFIX,
+        prefix: fields["remember"] == PREFIX,
         by_client: true,
     };
     let Err(status) = client.approvals().decide(request).await else {

@@ -14,12 +14,16 @@ use std::{sync::Arc, time::Duration};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
-        self, CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult,
-        PaginatedRequestParams, ServerCapabilities, ServerConfig, ToolAnnotations,
+        self, CallToolRequestParams, CallToolResponse, DiscoverResult, Implementation,
+        InitializeRequestParams, InitializeResult, ListToolsResult, PaginatedRequestParams,
+        ServerCapabilities, ServerConfig, ToolAnnotations,
     },
     service::RequestContext,
 };
-use sandboxd_proto::{Failure, Result, controller::Tool};
+use sandboxd_proto::{
+    Failure, Result,
+    controller::{GetInstructionsRequest, Tool},
+};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
@@ -29,6 +33,8 @@ use crate::client::Client;
 
 /// Many clients give up on a request after a minute, even if they receive progress notifications.
 const DEFAULT_RESPONSE_TIMEOUT: Duration = Duration::from_secs(50);
+/// Clients allow a handshake as little as ten seconds.
+const INSTRUCTIONS_TIMEOUT: Duration = Duration::from_secs(5);
 const INSTRUCTIONS: &str = "These tools run in an isolated sandbox, whose files persist between calls. A call that is slow \
     or needs approval returns its call_id and keeps running: wait for it with read_tool_result, and do not repeat it.";
 
@@ -41,6 +47,11 @@ pub trait SandboxSource: Send + Sync {
 
     /// Lists the tools. Starts the sandbox only if the list cannot be made without it.
     async fn list_tools(&self, client: &Client) -> Result<Vec<Tool>>;
+
+    /// Says which sandbox to describe to the model, without starting one.
+    async fn instructions_request(&self, _client: &Client) -> Result<GetInstructionsRequest> {
+        Ok(GetInstructionsRequest::default())
+    }
 
     /// Waits until the sandbox exists, and returns how requests should name it. Reports progress to `status`.
     /// Dropping the future does not cancel the sandbox's creation.
@@ -65,11 +76,52 @@ pub struct Server {
     pub calls: TaskTracker,
 }
 
+impl Server {
+    /// A failure does not fail the handshake, since clients show the errors of a later request better.
+    async fn instructions(&self, context: &Context) -> String {
+        let describe = async {
+            let client = self.source.connect(context).await?;
+            let request = self.source.instructions_request(&client).await?;
+            Ok::<_, Failure>(
+                client
+                    .tools()
+                    .get_instructions(request)
+                    .await?
+                    .into_inner()
+                    .text,
+            )
+        };
+        match tokio::time::timeout(INSTRUCTIONS_TIMEOUT, describe).await {
+            Ok(Ok(text)) if !text.is_empty() => format!("{INSTRUCTIONS}\n\n{text}"),
+            _ => INSTRUCTIONS.into(),
+        }
+    }
+}
+
 impl ServerHandler for Server {
+    async fn initialize(
+        &self,
+        request: InitializeRequestParams,
+        context: Context,
+    ) -> Result<InitializeResult, ErrorData> {
+        context.peer.set_peer_info(request.clone());
+        let result = self.negotiate_initialize(&request)?;
+        Ok(result.with_instructions(self.instructions(&context).await))
+    }
+
+    async fn discover(&self, context: Context) -> Result<DiscoverResult, ErrorData> {
+        let info = self
+            .get_info()
+            .with_instructions(self.instructions(&context).await);
+        Ok(DiscoverResult::from_server_info(
+            self.supported_protocol_versions().into_owned(),
+            info,
+        ))
+    }
+
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("sandboxctl", env!("CARGO_PKG_VERSION")))
-            .with_instructions(INSTRUCTIONS)
     }
 
     async fn list_tools(
@@ -103,7 +155,7 @@ fn to_mcp_tool(tool: Tool) -> model::Tool {
     let schema: model::JsonObject =
         serde_json::from_str(&tool.input_schema_json).unwrap_or_default();
     let is_read_only = tool.safety == "read";
-    // Publishing is not destructive: a push is never forced, and a pull request only adds.
+    // Publishing is not destructive: a push can replace only the sandbox's own commits, and only with approval.
     let is_destructive = matches!(tool.safety.as_str(), "write" | "execute" | "destructive");
     let annotations = ToolAnnotations::new()
         .read_only(is_read_only)

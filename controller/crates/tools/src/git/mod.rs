@@ -18,6 +18,7 @@ pub mod origin;
 mod pack;
 pub mod pulls;
 pub mod push;
+mod pushed;
 mod quarantine;
 mod source;
 

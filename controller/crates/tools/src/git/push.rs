@@ -3,7 +3,7 @@
 //! [`Push::pin`] copies the commits into a quarantine and validates them, before anyone is asked for approval.
 //! [`Push::send`] then pushes from that copy, so the forge gets exactly what was approved.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path, process::Stdio};
 
 use futures_util::{StreamExt, TryStreamExt};
 use sandboxctl_host::{
@@ -17,21 +17,37 @@ use sandboxd_proto::{
     daemon::{Range, SendRequest, SurveyResponse, send_request::Item},
     lfs::Pointer,
 };
+use tokio::io::AsyncReadExt;
 
 use super::{
     ByteStream, Forge, GitHost, ObjectId, Quarantine, RefName, RepoName,
     lfs::LfsClient,
     mirror, object_ids,
     origin::open_mirror,
+    pushed::PushLog,
     quarantine::secret_found,
     source::{MAX_BRANCHES_IN_HINT, Source},
 };
 
 const MAX_LISTED_COMMITS: u64 = 1000;
+/// Older commits of one push cannot be replaced.
+const MAX_RECORDED_COMMITS: u64 = 10_000;
+const MAX_PATCH_BYTES: u64 = 1 << 20;
 const MAX_LISTED_SUBMODULES: usize = 20;
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
 /// Keeps git from running external programs on the sandbox's files, and from searching for renames.
 const DIFF_OPTIONS: [&str; 3] = ["--no-ext-diff", "--no-textconv", "--no-renames"];
+
+/// What a sandbox asks to push.
+pub struct PushRequest<'a> {
+    pub forge: &'a Forge,
+    pub name: &'a RepoName,
+    pub branch: RefName,
+    /// The push may drop commits that this sandbox has pushed.
+    pub replace: bool,
+    /// The controller's own directory for the sandbox.
+    pub state_directory: &'a Path,
+}
 
 pub struct Push {
     pub branch: RefName,
@@ -42,6 +58,9 @@ pub struct Push {
     pub commits: u64,
     /// The LFS objects in the quarantine.
     pub lfs_files: Vec<Pointer>,
+    /// The commits that the branch loses, newest first.
+    pub dropped: Vec<String>,
+    log: PushLog,
     quarantine: Quarantine,
     remote: Remote,
     /// The mirror. Its lease keeps the objects that the quarantine borrows.
@@ -53,13 +72,18 @@ impl Push {
     /// the sandbox do not affect the result.
     pub async fn pin(
         host: &GitHost,
-        forge: &Forge,
-        name: &RepoName,
-        branch: RefName,
+        request: PushRequest<'_>,
         daemon: &Daemon,
         survey: &SurveyResponse,
         progress: &ProgressReporter,
     ) -> Result<Self> {
+        let PushRequest {
+            forge,
+            name,
+            branch,
+            replace,
+            state_directory,
+        } = request;
         let repo = SandboxRepo { daemon, survey };
         let new = repo.branch_tip(&branch)?;
         let redactor = host.secrets.redactor();
@@ -76,12 +100,18 @@ impl Push {
             new,
             commits: 0,
             lfs_files: Vec::new(),
+            dropped: Vec::new(),
+            log: PushLog::new(state_directory, &remote.url),
             quarantine,
             remote,
             source,
         };
         push.receive_commits(&repo, progress).await?;
-        push.check_fast_forward().await?;
+        if replace {
+            push.dropped = push.find_dropped().await?;
+        } else {
+            push.check_fast_forward().await?;
+        }
         let count = push.run_on_new_commits(&["rev-list", "--count"]).await?;
         push.commits = count.trim().parse().unwrap_or(0);
         push.scan_and_receive_lfs_files(host, &repo, &redactor)
@@ -124,7 +154,51 @@ impl Push {
                 ))
                 .hint("use git_fetch, and merge"));
         }
+        if self.find_dropped().await.is_ok() {
+            return Err(Reason::Rejected
+                .because(format!("the remote's {} has commits that this sandbox pushed, and that the local branch lacks", self.branch))
+                .hint("if you amended or rebased them on purpose, push again with replace set to true"));
+        }
         Err(self.not_fast_forward())
+    }
+
+    /// Returns the commits that the branch would lose. Fails unless this sandbox has pushed them all.
+    async fn find_dropped(&self) -> Result<Vec<String>> {
+        let Some(old) = &self.old else {
+            return Ok(Vec::new());
+        };
+        let range = format!("{}..{old}", self.new);
+        let listed = self
+            .quarantine
+            .git()
+            .args(["rev-list", &range])
+            .run()
+            .await?;
+        let dropped = Vec::from_iter(listed.lines().map(str::to_owned));
+        let pushed = self.log.read()?;
+        let problem = match dropped.iter().find(|commit| !pushed.has_commit(commit)) {
+            Some(commit) => format!("has the commit {commit:.12}, which this sandbox did not push"),
+            None if dropped.is_empty() || pushed.has_tip(&self.branch, old) => return Ok(dropped),
+            None => "was last moved by someone else".into(),
+        };
+        Err(Reason::Rejected
+            .because(format!("the remote's {} {problem}, so it cannot be replaced", self.branch))
+            .hint("fetch with git_fetch, and build on the remote branch; or push under a new branch name"))
+    }
+
+    /// Records the commits that the forge is about to get for the first time.
+    async fn record(&self) -> Result<()> {
+        let range = self
+            .quarantine
+            .untrusted_range(std::slice::from_ref(&self.new));
+        let max_count = format!("--max-count={MAX_RECORDED_COMMITS}");
+        let commits = self
+            .quarantine
+            .git()
+            .args(["rev-list", &max_count, "--stdin"])
+            .run_with(range)
+            .await?;
+        self.log.add(&self.branch, &self.new, commits.lines())
     }
 
     /// Scans the new objects for secrets, and copies the LFS files that they point at into the quarantine. An LFS file
@@ -178,17 +252,54 @@ impl Push {
 
     /// Describes the push for an approver: each commit with its size, then the combined diffstat.
     pub async fn describe(&self) -> Result<String> {
-        let log = self.commit_log().await?;
+        let log = self.commit_log(&self.new_commits(), self.commits).await?;
         let diffstat = self.diffstat().await?;
-        Ok(format!("{log}\n{diffstat}"))
+        let Some(old) = self.old.as_ref().filter(|_| !self.dropped.is_empty()) else {
+            return Ok(format!("{log}\n{diffstat}"));
+        };
+        let dropped = self
+            .commit_log(&[format!("{}..{old}", self.new)], self.dropped.len() as u64)
+            .await?;
+        Ok(format!("dropped:\n{dropped}\nadded:\n{log}\n{diffstat}"))
     }
 
-    async fn commit_log(&self) -> Result<String> {
+    /// Each commit that the branch gains, with its changes. A patch that is too long is cut.
+    pub async fn patch(&self) -> Result<String> {
+        let git = self.quarantine.git().set("core.quotePath", "false");
+        let git = git
+            .args(["log", "--reverse", "--patch", "--cc"])
+            .args(DIFF_OPTIONS)
+            .args(self.new_commits());
+        let mut process = git.spawn(Stdio::null())?;
+        let mut patch = Vec::new();
+        let read = (&mut process.output)
+            .take(MAX_PATCH_BYTES)
+            .read_to_end(&mut patch)
+            .await;
+        read.map_err(|error| Failure::io("read from git", error))?;
+        if patch.len() as u64 == MAX_PATCH_BYTES {
+            // A part of a line could be a part of a secret, which would not be redacted.
+            patch.truncate(patch.iter().rposition(|byte| *byte == b'\n').unwrap_or(0));
+            patch.extend(b"\n[The patch is cut here. `sandboxctl pull` gets all the commits]");
+        } else {
+            process.finish().await?.checked()?;
+        }
+        Ok(String::from_utf8_lossy(&patch).into_owned())
+    }
+
+    /// Lists the `total` commits that `range` selects.
+    async fn commit_log(&self, range: &[String], total: u64) -> Result<String> {
         const FORMAT: &str = "--format=%h %<(60,trunc)%an%x00%<(200,trunc)%s";
         let max_count = format!("--max-count={MAX_LISTED_COMMITS}");
         let mut arguments = vec!["log", &max_count, "--shortstat", FORMAT];
         arguments.extend(DIFF_OPTIONS);
-        let log = self.run_on_new_commits(&arguments).await?;
+        let log = self
+            .quarantine
+            .git()
+            .args(arguments)
+            .args(range)
+            .run()
+            .await?;
         let mut text = String::new();
         for line in log.split('\n').filter(|line| !line.is_empty()) {
             // Git pads the fields that it may truncate.
@@ -196,11 +307,8 @@ impl Push {
             text += &fields.join(": ");
             text.push('\n');
         }
-        if self.commits > MAX_LISTED_COMMITS {
-            text += &format!(
-                "and {} earlier commits\n",
-                self.commits - MAX_LISTED_COMMITS
-            );
+        if total > MAX_LISTED_COMMITS {
+            text += &format!("and {} earlier commits\n", total - MAX_LISTED_COMMITS);
         }
         Ok(text)
     }
@@ -251,6 +359,8 @@ impl Push {
         self.lfs(host)
             .upload(self.quarantine.path(), &self.lfs_files, progress)
             .await?;
+        // This comes first, because the push may arrive even if its answer does not.
+        self.record().await?;
         let result = self.run_git_push(progress).await?;
         let remote_lines: Vec<_> = result
             .stderr_tail
@@ -278,8 +388,8 @@ impl Push {
     async fn run_git_push(&self, progress: &ProgressReporter) -> Result<GitOutput> {
         let target = format!("refs/heads/{}", self.branch);
         let expected = self.old.as_ref().map_or("", ObjectId::as_str);
-        // This never forces: `new` descends from `old`, and the lease makes the forge refuse if the branch is anywhere
-        // else. Without the lease, a branch that was rewound meanwhile would get back commits that nobody approved.
+        // The lease makes the forge refuse unless the branch is still at `old`. So only `dropped` can be lost, and a branch
+        // that was rewound meanwhile does not get back commits that nobody approved.
         let lease = format!("--force-with-lease={target}:{expected}");
         let refspec = format!("{}:{target}", self.new);
         self.quarantine
@@ -321,15 +431,18 @@ impl Push {
 
     /// Runs a git command on the commits that the branch gains, including any that the forge has on another branch.
     async fn run_on_new_commits(&self, arguments: &[&str]) -> Result<String> {
-        let mut git = self
-            .quarantine
+        self.quarantine
             .git()
             .args(arguments)
-            .args([self.new.as_str()]);
-        if let Some(base) = self.base_commit() {
-            git = git.args([format!("^{base}")]);
-        }
-        git.run().await
+            .args(self.new_commits())
+            .run()
+            .await
+    }
+
+    fn new_commits(&self) -> Vec<String> {
+        let mut range = vec![self.new.to_string()];
+        range.extend(self.base_commit().map(|base| format!("^{base}")));
+        range
     }
 
     /// Returns the branch's commit on the forge or, for a new branch, that of the default branch.
@@ -362,7 +475,7 @@ impl Push {
     fn not_fast_forward(&self) -> Failure {
         Reason::Rejected
             .because(format!(
-                "the remote's {} is not where this push starts from, and a push is never forced",
+                "the remote's {} is not where this push starts from, and nobody else's commits are ever dropped",
                 self.branch
             ))
             .hint("fetch first with git_fetch, merge or rebase, and push again; or push under a new branch name")

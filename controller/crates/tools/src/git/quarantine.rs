@@ -82,7 +82,7 @@ impl Quarantine {
     }
 
     /// Returns the input for `rev-list --stdin` that selects what `tips` add to the trusted history.
-    fn untrusted_range(&self, tips: &[ObjectId]) -> Vec<u8> {
+    pub(super) fn untrusted_range(&self, tips: &[ObjectId]) -> Vec<u8> {
         let mut range: String = tips.iter().map(|tip| format!("{tip}\n")).collect();
         range += &self.trusted_exclusions;
         range.into()

@@ -10,7 +10,7 @@ use sandboxctl_config as config;
 use sandboxctl_config::{Origins, Profile};
 use sandboxctl_host::{home::Home, principal::Principal};
 use sandboxctl_sandbox::{Sandbox, SetupError, Spec, ToolSettings, ToolValidator, unresolved_spec};
-use sandboxd_proto::Result;
+use sandboxd_proto::{Result, controller::CreateRequest};
 use tonic::async_trait;
 
 pub use self::delegation::Delegation;
@@ -39,17 +39,36 @@ pub trait ProfileSpec: Sized {
     /// For a profile of the configuration file. `None` is the default profile.
     fn of_profile(principal: &Principal, name: Option<String>, home: &Home) -> Result<Self>;
 
+    /// For the sandbox that a request would create.
+    fn of_request(principal: &Principal, request: CreateRequest, home: &Home) -> Result<Self>;
+
     /// For a profile that is in no file.
     fn of_settings(profile: Profile) -> Result<Self>;
 }
 
 impl ProfileSpec for Spec {
     fn of_profile(principal: &Principal, name: Option<String>, home: &Home) -> Result<Self> {
-        let profile = config::load(&home.config, name.as_deref().unwrap_or("default"))?;
-        unresolved_spec(principal, name, profile, &ToolChecks)
+        let request = CreateRequest {
+            profile: name,
+            ..Default::default()
+        };
+        Self::of_request(principal, request, home)
+    }
+
+    fn of_request(principal: &Principal, request: CreateRequest, home: &Home) -> Result<Self> {
+        let profile = config::load(
+            &home.config,
+            request.profile.as_deref().unwrap_or("default"),
+        )?;
+        unresolved_spec(principal, request, profile, &ToolChecks)
     }
 
     fn of_settings(profile: Profile) -> Result<Self> {
-        unresolved_spec(&Principal::owner(), None, profile, &ToolChecks)
+        unresolved_spec(
+            &Principal::owner(),
+            CreateRequest::default(),
+            profile,
+            &ToolChecks,
+        )
     }
 }

@@ -99,6 +99,8 @@ pub enum PreparedCall {
 pub trait HeldCall: Send {
     async fn preview(&mut self, context: &Context) -> Result<String>;
 
+    async fn patch(&mut self) -> Result<String>;
+
     fn questions(&mut self) -> Vec<Question>;
 
     /// Fails unless the answer is an approval.
@@ -177,7 +179,10 @@ impl<T: Tool> ParsedCall for Adapter<T, T::Input> {
     ) -> Result<PreparedCall> {
         let Self { tool, state: input } = *self;
         let prepare = async { tool.prepare(input, intent, context).await };
-        Ok(match ruling.prepare(prepare).await? {
+        let verdict = ruling
+            .prepare(prepare, |plan| tool.is_already_done(plan))
+            .await?;
+        Ok(match verdict {
             Verdict::Allow(permit) => PreparedCall::Permitted(Adapter::boxed(tool, permit)),
             Verdict::Ask(held) => PreparedCall::NeedsApproval(Adapter::boxed(tool, held)),
             Verdict::Deny(failure) => PreparedCall::Denied(failure),
@@ -189,6 +194,10 @@ impl<T: Tool> ParsedCall for Adapter<T, T::Input> {
 impl<T: Tool> HeldCall for Adapter<T, PendingPlan<T::Plan>> {
     async fn preview(&mut self, context: &Context) -> Result<String> {
         self.tool.preview(self.state.plan_mut(), context).await
+    }
+
+    async fn patch(&mut self) -> Result<String> {
+        self.tool.patch(self.state.plan_mut()).await
     }
 
     fn questions(&mut self) -> Vec<Question> {

@@ -118,6 +118,17 @@ pub trait Tool: Send + Sync + 'static {
         async { Ok(String::new()) }
     }
 
+    /// The changes in full, for a call whose preview only sums them up. An operator sees them on request.
+    fn patch(&self, _plan: &Self::Plan) -> impl Future<Output = Result<String>> + Send {
+        async { Ok(String::new()) }
+    }
+
+    /// Whether `prepare` has found nothing to do. Such a call needs no approval, so `run` must then change nothing outside the
+    /// sandbox.
+    fn is_already_done(&self, _plan: &Self::Plan) -> bool {
+        false
+    }
+
     /// Questions that the user answers along with the approval. [`Permit::replies`] has the answers.
     fn questions(&self, _plan: &Self::Plan) -> Vec<Question> {
         Vec::new()

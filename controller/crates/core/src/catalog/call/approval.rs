@@ -7,12 +7,12 @@ use std::{
 
 use sandboxctl_host::{secrets::Redactor, store::Status, time::now_ms};
 use sandboxctl_policy::Ruling;
-use sandboxctl_tools::tool::{HeldCall, PermittedCall, Via};
+use sandboxctl_tools::tool::{HeldCall, PermittedCall, Safety, ToolMetadata, Via};
 use sandboxd_proto::{Reason, Result, controller::Approval};
 use sha2::{Digest, Sha256};
 
 use super::{Call, with_step_timeout};
-use crate::approvals::{self, Always};
+use crate::approvals::{self, Always, PendingApproval};
 
 impl Call<'_> {
     /// Shows the call to an operator, and waits for the answer. All that the operator sees is redacted.
@@ -20,15 +20,13 @@ impl Call<'_> {
         &mut self,
         mut held: Box<dyn HeldCall>,
         ruling: Ruling,
-        preview_timeout: Duration,
+        tool: ToolMetadata<'_>,
     ) -> Result<Box<dyn PermittedCall>> {
         let arguments = self.request.arguments;
-        let preview = with_step_timeout(
-            &self.context.sandbox,
-            preview_timeout,
-            held.preview(&self.context),
-        )
-        .await?;
+        let sandbox = &self.context.sandbox;
+        let preview =
+            with_step_timeout(sandbox, tool.step_timeout, held.preview(&self.context)).await?;
+        let patch = with_step_timeout(sandbox, tool.step_timeout, held.patch()).await?;
         let detail = if preview.is_empty() {
             arguments
         } else {
@@ -36,6 +34,7 @@ impl Call<'_> {
         };
         let redactor = self.context.secrets.redactor();
         let rules = redact_rules(ruling.narrowest, &redactor);
+        let prefix_rules = redact_rules(Ok(ruling.prefix_rules), &redactor).unwrap_or_default();
         // A call that an earlier controller left waiting keeps its original expiry.
         let asked_ms = match self.entry.approval_digest {
             Some(_) => self.entry.started_ms,
@@ -51,6 +50,9 @@ impl Call<'_> {
             detail: redactor.text(detail).into_owned(),
             reason: redactor.text(&ruling.why).into_owned(),
             narrowest_rules: rules.clone().unwrap_or_default(),
+            prefix_rules,
+            detail_is_diff: tool.safety == Safety::Write && detail.contains("\n@@ "),
+            has_patch: !patch.is_empty(),
             questions: held.questions(),
             asked_ms,
             client_may_decide: false,
@@ -59,12 +61,13 @@ impl Call<'_> {
 
         let already_waited = Duration::from_millis((now_ms() - asked_ms).max(0) as u64);
         let queue = self.request.approvals;
-        let question = queue.ask(
-            &self.entry.team,
-            approval.clone(),
-            arguments.len(),
-            Always::Rules(rules),
-        );
+        let pending = PendingApproval {
+            approval: approval.clone(),
+            always: Always::Rules(rules),
+            patch: redactor.text(&patch).into(),
+        };
+        drop(patch);
+        let question = queue.ask(&self.entry.team, pending, arguments.len());
         let waiting_since = Instant::now();
         self.request.caller.asking(approval);
         let (answer, decided_by) = question

@@ -7,7 +7,8 @@ use std::sync::{
 
 use sandboxctl_host::lock;
 use sandboxctl_policy::Policy;
-use sandboxctl_sandbox::Spec;
+use sandboxctl_sandbox::{Sandbox, Spec};
+use sandboxctl_tools::instructions::describe_sandbox;
 use sandboxd_proto::controller::{Approval, RunAgentResponse, run_agent_response::Event};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -128,7 +129,7 @@ impl Agent {
     }
 
     /// The system prompt.
-    pub(super) fn instructions(&self, spec: &Spec) -> String {
+    pub(super) fn instructions(&self, spec: &Spec, sandbox: &Sandbox) -> String {
         let options = &spec.tools.options;
         let mut text = options
             .instructions
@@ -136,8 +137,7 @@ impl Agent {
             .unwrap_or(DEFAULT_INSTRUCTIONS)
             .to_owned();
         if spec.has_files() && !options.no_workspace {
-            let directory = spec.machine.working_directory.display();
-            text += &format!("\n\nYou work in a sandbox, in {directory}.");
+            text += &format!("\n\n{}", describe_sandbox(sandbox, &self.policy()));
         }
         if options.is_subagent {
             let name = &self.name;

@@ -25,6 +25,14 @@ impl ToolService for Api {
         unary(self.service.list_tools(&principal, request).await)
     }
 
+    async fn get_instructions(
+        &self,
+        request: Request<GetInstructionsRequest>,
+    ) -> GrpcResult<GetInstructionsResponse> {
+        let (principal, request) = split(request);
+        unary(self.service.get_instructions(&principal, request))
+    }
+
     async fn check_policy(
         &self,
         request: Request<CheckPolicyRequest>,

@@ -147,6 +147,14 @@ impl TransferService for Api {
 impl RepositoryService for Api {
     type ExportStream = GrpcStream<ExportResponse>;
 
+    async fn list_unpushed(
+        &self,
+        request: Request<ListUnpushedRequest>,
+    ) -> GrpcResult<ListUnpushedResponse> {
+        let (principal, request) = split(request);
+        unary(self.service.list_unpushed(&principal, request).await)
+    }
+
     async fn survey(&self, request: Request<SurveyRequest>) -> GrpcResult<SurveyResponse> {
         let (principal, request) = split(request);
         unary(self.service.survey(&principal, request).await)

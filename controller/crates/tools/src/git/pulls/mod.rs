@@ -1,4 +1,10 @@
 //! Pull requests on GitHub and Gitea, and merge requests on GitLab.
+//!
+//! This file opens them, and makes the requests. The modules read their discussion and their checks, and change them.
+
+mod checks;
+mod discussion;
+mod update;
 
 use reqwest::{Method, RequestBuilder, Url, header};
 use sandboxctl_config::ForgeKind;
@@ -10,6 +16,11 @@ use sandboxd_proto::{Reason, Result};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
+pub use self::{
+    checks::{Check, CheckState},
+    discussion::{Comment, Details},
+    update::Edit,
+};
 use super::{
     Forge, GitHost, RefName, RepoName, forge::append_path, forge_error::check_status,
     quarantine::secret_found,
@@ -17,6 +28,9 @@ use super::{
 
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
 const MAX_PAGES: u32 = 100;
+/// Gitea's default limit.
+const PAGE_SIZE: usize = 50;
+const MAX_LISTED: usize = 1000;
 
 /// A pull request that is yet to be opened.
 pub struct NewPullRequest {
@@ -69,7 +83,12 @@ impl NewPullRequest {
         let base = self.base.as_str();
         match kind {
             ForgeKind::GitHub => {
-                json!({"head": head, "base": base, "title": title, "body": body, "draft": draft})
+                let mut request = json!({"head": head, "base": base, "title": title, "body": body, "draft": draft});
+                // The default is true, which GitHub refuses unless the token's user owns the fork.
+                if self.fork.is_some() {
+                    request["maintainer_can_modify"] = false.into();
+                }
+                request
             }
             ForgeKind::Gitea => {
                 let title = self.title_with_draft_prefix("WIP:");
@@ -98,32 +117,18 @@ impl ForgeApi<'_> {
 
     /// Makes the checks that need no request, so that nobody is asked to approve an invalid pull request.
     pub fn check(&self, proposal: &NewPullRequest) -> Result<()> {
-        let redactor = self.host.secrets.redactor();
-        let head = proposal.qualified_head();
         for text in [
             &proposal.title,
-            &proposal.body,
-            &head,
+            &proposal.qualified_head(),
             proposal.base.as_str(),
         ] {
-            if redactor.finds(text.as_bytes()) {
-                return Err(
-                    secret_found("the pull request").hint("take it out of the title and the body")
-                );
-            }
+            self.refuse_secrets(text)?;
         }
-        if self.forge.kind == ForgeKind::GitLab {
-            if proposal.fork.is_some() {
-                return Err(Reason::InvalidInput
-                    .because("on GitLab the head must be a branch of the same project")
-                    .hint("push it there"));
-            }
-            // GitLab would run a quick action, such as `/merge`, with the operator's permissions.
-            if proposal.body.replace('\r', "").lines().any(is_quick_action) {
-                return Err(Reason::InvalidInput
-                    .because("a line of the body starts like a GitLab quick action")
-                    .hint("put it in backticks"));
-            }
+        self.check_markdown(&proposal.body)?;
+        if self.forge.kind == ForgeKind::GitLab && proposal.fork.is_some() {
+            return Err(Reason::InvalidInput
+                .because("on GitLab the head must be a branch of the same project")
+                .hint("push it there"));
         }
         if proposal.fork.is_none() && proposal.head == proposal.base {
             return Err(Reason::InvalidInput
@@ -133,16 +138,34 @@ impl ForgeApi<'_> {
         Ok(())
     }
 
+    pub fn refuse_secrets(&self, text: &str) -> Result<()> {
+        if self.host.secrets.redactor().finds(text.as_bytes()) {
+            return Err(secret_found("the pull request").hint("take it out of the text"));
+        }
+        Ok(())
+    }
+
+    /// Checks a description or a comment.
+    pub fn check_markdown(&self, text: &str) -> Result<()> {
+        self.refuse_secrets(text)?;
+        // GitLab would run a quick action, such as `/merge`, with the operator's permissions.
+        if self.forge.kind == ForgeKind::GitLab
+            && text.replace('\r', "").lines().any(is_quick_action)
+        {
+            return Err(Reason::InvalidInput
+                .because("a line of the text starts like a GitLab quick action")
+                .hint("put it in backticks"));
+        }
+        Ok(())
+    }
+
     /// Opens a pull request, or returns the one that is already open for the same branches.
     pub async fn open(&self, proposal: &NewPullRequest) -> Result<PullRequest> {
         if self.forge.kind == ForgeKind::Gitea {
             self.check_has_commits(proposal).await?;
         }
-        let request = self
-            .request(Method::POST, self.pulls_url())?
-            .header(header::CONTENT_TYPE, "application/json")
-            .body(proposal.request_body(self.forge.kind).to_string());
-        let response = send_for_json(request).await;
+        let body = proposal.request_body(self.forge.kind);
+        let response = self.send(Method::POST, self.pulls_url(), &body).await;
         let failure = match response.and_then(|created| self.parse_pull_request(&created, false)) {
             Ok(created) => return Ok(created),
             Err(failure) => failure,
@@ -180,7 +203,7 @@ impl ForgeApi<'_> {
         Ok(())
     }
 
-    async fn find_open(&self, proposal: &NewPullRequest) -> Result<Option<PullRequest>> {
+    pub async fn find_open(&self, proposal: &NewPullRequest) -> Result<Option<PullRequest>> {
         for page in 1..=MAX_PAGES {
             let response = self.get(self.search_url(proposal, page)).await?;
             let candidates = response.as_array().map_or(&[][..], Vec::as_slice);
@@ -282,6 +305,59 @@ impl ForgeApi<'_> {
         send_for_json(self.request(Method::GET, url)?).await
     }
 
+    /// A URL below the repository's. `path` has no text of a model's or of the forge's, except for numbers and commit IDs.
+    fn url(&self, path: &str) -> Url {
+        append_path(&self.repo_url(), path.split('/'))
+    }
+
+    /// The URL of a pull request, followed by `rest`.
+    fn pull_url(&self, number: u64, rest: &[&str]) -> Url {
+        let number = number.to_string();
+        append_path(
+            &self.pulls_url(),
+            [number.as_str()].into_iter().chain(rest.iter().copied()),
+        )
+    }
+
+    /// Reads the pages of a list, which is the response itself or its field `key`.
+    async fn list(&self, url: Url, key: Option<&str>) -> Result<Vec<Value>> {
+        let size_parameter = if self.forge.kind == ForgeKind::Gitea {
+            "limit"
+        } else {
+            "per_page"
+        };
+        let mut items = Vec::new();
+        for page in 1..=MAX_LISTED / PAGE_SIZE {
+            let mut url = url.clone();
+            url.query_pairs_mut()
+                .append_pair(size_parameter, &PAGE_SIZE.to_string())
+                .append_pair("page", &page.to_string());
+            let response = self.get(url).await?;
+            let list = key
+                .map_or(&response, |key| &response[key])
+                .as_array()
+                .cloned()
+                .unwrap_or_default();
+            // Some of Gitea's lists have no pages, and come whole each time.
+            if !list.is_empty() && list.first() == items.first() {
+                return Ok(items);
+            }
+            let is_last = list.len() < PAGE_SIZE;
+            items.extend(list);
+            if is_last {
+                return Ok(items);
+            }
+        }
+        Err(Reason::LimitExceeded.because(format!("there are {MAX_LISTED} or more")))
+    }
+
+    async fn send(&self, method: Method, url: Url, body: &Value) -> Result<Value> {
+        let request = self
+            .request(method, url)?
+            .header(header::CONTENT_TYPE, "application/json");
+        send_for_json(request.body(body.to_string())).await
+    }
+
     /// Builds a request that carries the token, so `url` must be below the forge's API URL.
     fn request(&self, method: Method, url: Url) -> Result<RequestBuilder> {
         let net = &self.host.net;
@@ -305,6 +381,11 @@ impl ForgeApi<'_> {
             }
         })
     }
+}
+
+/// A field that is missing or is no string counts as empty.
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
 }
 
 /// Whether `line` starts with a slash and a word, as GitLab's quick actions do.
