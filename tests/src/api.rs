@@ -112,6 +112,7 @@ impl Api {
 
     pub fn roll_back(&self, sandbox: &str, snapshot: &str) {
         let request = RollbackRequest {
+            before_call: String::new(),
             sandbox: sandbox.into(),
             snapshot: snapshot.into(),
         };

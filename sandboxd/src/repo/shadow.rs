@@ -20,7 +20,7 @@ const MAX_BYTES: u64 = 512 << 20;
 pub(super) fn create(top: &Path, ignore_rules: &str, context: &DaemonContext) -> Result<()> {
     let git_dir = git_dir(top, context);
     let _ = sandboxd_archive::remove_tree(&git_dir);
-    let repository = Repository::init_bare(&git_dir).map_err(git_error)?;
+    let mut repository = Repository::init_bare(&git_dir).map_err(git_error)?;
     if is_too_large(top) {
         return Ok(());
     }
@@ -29,7 +29,7 @@ pub(super) fn create(top: &Path, ignore_rules: &str, context: &DaemonContext) ->
     fs::create_dir_all(git_dir.join("info"))
         .and_then(|()| fs::write(git_dir.join("info/exclude"), rules))
         .map_err(|error| Failure::io("record the ignore rules", error))?;
-    let record = || {
+    let mut record = || {
         repository.set_workdir(top, false)?;
         let tree = worktree::snapshot(&repository, None)?.tree;
         // With the index, a later patch reads only the files whose times have changed.
@@ -41,7 +41,7 @@ pub(super) fn create(top: &Path, ignore_rules: &str, context: &DaemonContext) ->
 
 /// Returns `None` unless the directory was recorded when it arrived.
 pub(super) fn open(top: &Path, context: &DaemonContext) -> Option<Repository> {
-    let repository = Repository::open_bare(git_dir(top, context)).ok()?;
+    let mut repository = Repository::open_bare(git_dir(top, context)).ok()?;
     repository.set_workdir(top, false).ok()?;
     Some(repository)
 }

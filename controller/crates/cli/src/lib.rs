@@ -5,6 +5,9 @@
 //! [`Target`], connects to it, and calls the module for that command, which prints through `display`. A command
 //! returns its exit code or a [`Failure`], which `main` reports. Only `serve` runs a controller in this process.
 
+// For the `json!` that describes a sandbox, which recurses for each field.
+#![recursion_limit = "256"]
+
 mod agent;
 mod apply;
 mod approvals;

@@ -50,7 +50,7 @@ fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
 }
 
 fn bash(policy: &Policy, script: &str) -> Ruling {
-    judge(policy, "bash", Subject::Script(script.into()))
+    judge(policy, "bash", Subject::Script(script.into(), None))
 }
 
 #[track_caller]
@@ -335,7 +335,7 @@ fn a_malformed_rule_is_refused() {
 
 #[test]
 fn the_narrowest_rule_allows_the_call_and_not_its_neighbours() {
-    let script = |text: &str| Subject::Script(text.into());
+    let script = |text: &str| Subject::Script(text.into(), None);
     let path = |text: &str| Subject::Path(text.into(), None);
     for (tool, call, others) in [
         (

@@ -159,6 +159,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         repo: _,
         attach: _,
         trial: _,
+        toolchains: _,
     } = request;
     let spec = sandbox.current_spec();
     let machine = &spec.machine;

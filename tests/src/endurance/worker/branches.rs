@@ -84,6 +84,7 @@ impl Worker<'_> {
         .await;
 
         let request = RollbackRequest {
+            before_call: String::new(),
             sandbox: self.id.into(),
             snapshot: snapshot.clone(),
         };

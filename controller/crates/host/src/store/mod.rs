@@ -240,7 +240,7 @@ mod tests {
 
         assert!(kept.exists() && !removed.exists());
         let left: Vec<_> = store
-            .history(&Scope::All, 0)
+            .history(&Scope::All, &Filter::default(), 0)
             .unwrap()
             .into_iter()
             .map(|(_, entry)| entry.sandbox)
@@ -266,7 +266,7 @@ mod tests {
 
         assert_eq!(store.prune(now_ms(), None), Ok(0));
 
-        let left = store.history(&Scope::All, 0).unwrap();
+        let left = store.history(&Scope::All, &Filter::default(), 0).unwrap();
         let commands: Vec<_> = left.iter().map(|(_, entry)| entry.tool.as_str()).collect();
         assert_eq!(commands, ["recent"]);
         assert!(store.sandboxes().unwrap().is_empty());

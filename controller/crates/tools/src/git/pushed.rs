@@ -13,13 +13,13 @@ use sha2::{Digest, Sha256};
 use super::{ObjectId, RefName, storage_error};
 
 /// A file with a line `commit ID` for each commit that the forge first got from the sandbox, and `tip ID BRANCH` for each push.
-pub struct PushLog {
+pub(crate) struct PushLog {
     path: PathBuf,
 }
 
 impl PushLog {
     /// `directory` is the controller's own for the sandbox.
-    pub fn new(directory: &Path, url: &str) -> Self {
+    pub(crate) fn new(directory: &Path, url: &str) -> Self {
         let name = hex::encode(&Sha256::digest(url.to_lowercase())[..16]);
         Self {
             path: directory.join("pushed").join(name),

@@ -199,7 +199,7 @@ async fn ask_model(
     let client = context.model_client()?;
     let model = client.model(model_of(spec)?);
     loop {
-        let messages = conversation.messages(agent.instructions(spec, &context.sandbox));
+        let messages = conversation.messages(agent.instructions(spec, &origin.sandbox));
         let failure = match model.chat(messages, &functions).await {
             Ok(reply) => return Ok((reply, list.tools)),
             Err(failure) => failure,
