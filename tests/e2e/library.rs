@@ -166,7 +166,7 @@ async fn by_default_a_model_gets_run_code_and_what_would_ask_is_denied() {
     for (input, expected) in [
         (json!({"a": 1, "by": 0}), Reason::ToolFailed),
         (json!({"a": 1, "by": 13}), Reason::ToolFailed),
-        (json!({"a": "1"}), Reason::InvalidInput),
+        (json!({"a": "one"}), Reason::InvalidInput),
     ] {
         assert_eq!(reason(&tools, "divide", input).await, Some(expected));
     }

@@ -237,10 +237,7 @@ fn an_image_is_shown_to_the_model_and_left_out_for_one_that_refuses_it() {
         chat => Chat::stream(&json!(chat.results()[0])),
     });
     let rig = rig(&model, "");
-    let directory = rig.directory(&[(
-        "dot.png",
-        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\0\0\0\0",
-    )]);
+    let directory = rig.directory(&[("dot.png", crate::builtin::images::blank_png(1, 1))]);
     let answer = run(&rig, &["--copy", directory.to_str().unwrap()], "look")["answer"].take();
     assert!(
         answer

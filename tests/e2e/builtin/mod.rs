@@ -1,7 +1,9 @@
 //! The options for built-in tools. `markitdown` is tested in `tests/python`, where its program is installed.
 
+mod arguments;
 mod artifacts;
 mod desktop;
+pub(crate) mod images;
 mod knowledge;
 mod media;
 mod memory;

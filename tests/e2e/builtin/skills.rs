@@ -107,10 +107,34 @@ fn a_skill_as_people_save_it_loads_the_same_or_names_its_flaw() {
         ),
     ] {
         save("wrong", bytes);
-        sandbox
-            .rig
-            .run(&["create"])
-            .refused(2, &["wrong/SKILL.md", words]);
+        let listed = sandbox.rig.run(&["tools", "--json"]);
+        let failure = sandbox.failure("load_skill", json!({"name": "wrong"}), "not_found");
+        for report in [&*listed.ok(), &*failure] {
+            let report = report.replace("\\\"", "\"");
+            assert!(
+                report.contains("wrong/SKILL.md") && report.contains(words),
+                "{report}"
+            );
+        }
         sandbox.data("load_skill", json!({"name": "plain"}));
     }
+}
+
+#[test]
+fn a_bad_skill_stops_create_only_if_no_other_loads() {
+    let rig = Rig::default();
+    let directory = rig.directory(&[
+        ("bad/SKILL.md", "# Steps"),
+        (
+            "pdf/SKILL.md",
+            "---\ndescription: Use when: a PDF is named\n---\nRead it.",
+        ),
+    ]);
+    let sandbox = sandbox_with(rig, &format!("skills.paths = [{directory:?}]"));
+    let text = sandbox.text("load_skill", json!({"name": "pdf"}));
+    assert!(text.starts_with("Read it."), "{text}");
+
+    fs::remove_dir_all(directory.join("pdf")).unwrap();
+    let created = sandbox.rig.run(&["create"]);
+    created.refused(2, &["bad/SKILL.md", "has no front matter"]);
 }

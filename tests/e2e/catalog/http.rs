@@ -397,3 +397,46 @@ fn a_webhook_is_signed() {
         format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes()))
     );
 }
+
+#[test]
+fn a_string_is_converted_where_the_schema_allows_none() {
+    let echo = Service::echo();
+    let keys = format!(
+        "url = '{}/a'\nbody = {{ id = '{{{{id}}}}', sizes = '{{{{sizes}}}}', limit = '{{{{limit}}}}' }}
+        input.properties.id.type = 'string'
+        input.properties.sizes = {{ type = 'array', items.type = 'integer' }}
+        input.properties.limit = {{ type = 'integer', default = 5, maximum = 9 }}",
+        echo.url
+    );
+    let sandbox = sandbox_with(Rig::default(), "", &tool("post", "http", &keys));
+    sandbox.data(
+        "post",
+        json!({"id": "7", "sizes": r#"[1, "2"]"#, "limit": ""}),
+    );
+    assert_eq!(
+        echo.last().json(),
+        json!({"id": "7", "sizes": [1, 2], "limit": 5})
+    );
+    let too_large = json!({"id": "7", "sizes": [], "limit": "10"});
+    let text = sandbox.failure("post", too_large, "invalid_input");
+    assert!(text.contains("maximum"), "{text}");
+}
+
+#[test]
+fn an_image_that_models_refuse_is_left_out_with_a_note() {
+    let address = sandboxd_tests::loopback::http(|request| {
+        let png = crate::builtin::images::blank_png(1, request.path[1..].parse().unwrap());
+        sandboxd_tests::loopback::Response::new(200, "image/jpeg", png)
+    });
+    let keys = format!("url = 'http://{address}/{{{{id}}}}'");
+    let sandbox = sandbox_with(Rig::default(), "", &tool("get", "http", &keys));
+    let fitting = sandbox.call("get", json!({"id": "8000"}));
+    assert_eq!(fitting["images"][0]["media_type"], "image/png", "{fitting}");
+    let tall = sandbox.call("get", json!({"id": "8001"}));
+    assert!(tall["images"][0].is_null());
+    let text = tall["text"].as_str().unwrap();
+    assert!(
+        text.contains("An image is left out: it is 1 by 8001 pixels"),
+        "{text}"
+    );
+}

@@ -351,3 +351,22 @@ fn auto_takes_the_first_with_a_key_and_says_when_it_falls_back() {
         engines.agent.failure("web_search", input, "invalid_input");
     }
 }
+
+#[test]
+fn exa_is_sent_only_one_list_of_domains() {
+    let engines = Engines::new("exa", &["exa"]);
+    let both = json!({"query": "a", "allowed_domains": ["example.com"], "blocked_domains": ["docs.example.com"]});
+    let results = &engines.agent.data("web_search", both)["results"];
+    assert_eq!(
+        (&results[0]["url"], &results[1]),
+        (&json!(HITS[0]), &Value::Null)
+    );
+    let sent = engines.last_request().json();
+    assert_eq!(sent["includeDomains"], json!(["example.com"]));
+    assert_eq!(sent.get("excludeDomains"), None);
+
+    let blocked = json!({"query": "a", "blocked_domains": ["example.com"]});
+    engines.agent.data("web_search", blocked);
+    let sent = engines.last_request().json();
+    assert_eq!(sent["excludeDomains"], json!(["example.com"]));
+}

@@ -22,8 +22,6 @@ use super::artifacts;
 
 const MAX_PROMPT_CHARS: usize = 32_000;
 const MAX_IMAGES: u32 = 4;
-/// An image larger than this is stored, but not shown to the model.
-const MAX_SHOWN_BYTES: usize = 5 << 20;
 
 /// Identifies an image's format by its magic bytes. The name is both the file extension and the media subtype.
 fn image_format(bytes: &[u8]) -> Result<&'static str> {
@@ -173,9 +171,29 @@ impl Tool for GenerateImage {
                 }
             }
         }
-        images.retain(|image| image.data.len() <= MAX_SHOWN_BYTES);
+        let images = fit_images(images, output).await;
         Ok(ToolOutcome { images, ..outcome })
     }
+}
+
+/// Returns the images in a form that model APIs accept. The originals are already stored, so a failure is only a note.
+async fn fit_images(originals: Vec<Image>, output: &mut Output) -> Vec<Image> {
+    let mut images = Vec::new();
+    for (number, original) in (1..).zip(originals) {
+        match sandboxctl_parsers::image::fit(original.data).await {
+            Ok(fitted) => {
+                if let Some(change) = fitted.change {
+                    output.note(format!("[Image {number} is stored in full. {change}]"));
+                }
+                images.push(fitted.image);
+            }
+            Err(failure) => output.note(format!(
+                "[Image {number} is not shown: {}]",
+                failure.message
+            )),
+        }
+    }
+    images
 }
 
 /// Checks that the resolved `path` is a new file in the workspace, and that the policy does not deny writing it.

@@ -20,7 +20,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-/// The maximum number of files, and of warnings, that a result lists.
+/// The maximum number of files, of warnings and of invalid skills that are listed.
 const MAX_LISTED: usize = 50;
 
 pub(crate) struct LoadSkill;
@@ -56,14 +56,25 @@ impl Tool for LoadSkill {
 
     fn description_suffix(&self, spec: &Spec) -> String {
         let mut text = "\n\nThe skills are:".to_owned();
-        for skill in Skill::all(skill_paths(spec)).into_iter().flatten() {
-            text += &format!("\n- {}: {}", skill.name, skill.description);
+        let mut failures = Vec::new();
+        for skill in Skill::all(skill_paths(spec)) {
+            match skill {
+                Ok(skill) => text += &format!("\n- {}: {}", skill.name, skill.description),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        if !failures.is_empty() {
+            text += "\n\nThese cannot be loaded until the operator fixes them:";
+        }
+        for failure in failures.iter().take(MAX_LISTED) {
+            text += &format!("\n- {:.500}", failure.message);
         }
         text
     }
 
     fn check_setup(&self, spec: &Spec, _: &Secrets) -> Result<()> {
-        Skill::check_all(skill_paths(spec))
+        Skill::check_all(skill_paths(spec))?;
+        Ok(())
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
@@ -156,9 +167,9 @@ fn find_skill(name: &str, spec: &Spec) -> Result<Skill> {
         }
     }
     let mut message = format!("there is no skill {name}");
-    // The requested skill may be the one that failed to load.
-    if let Some(error) = load_errors.first() {
-        message += &format!(", and {}", error.message);
+    // The requested skill may be one that failed to load.
+    for error in load_errors.iter().take(MAX_LISTED) {
+        message += &format!(", and {:.500}", error.message);
     }
     Err(Reason::NotFound
         .because(message)

@@ -114,14 +114,12 @@ fn reads_are_paged_by_lines_and_inside_a_huge_one(target: Target) {
 
 fn what_is_not_text_is_an_image_or_a_clear_error(target: Target) {
     let sandbox = target.sandbox();
-    sandbox.put(&[
-        ("picture", &b"\x89PNG\r\n\x1a\n\0"[..]),
-        ("program", b"\x7fELF\0\0"),
-    ]);
+    let png = crate::builtin::images::blank_png(1, 1);
+    sandbox.put(&[("picture", &png[..]), ("program", b"\x7fELF\0\0")]);
     let image = sandbox.call("read", json!({"path": "picture"}));
     assert_eq!(
         image["images"],
-        json!([{"media_type": "image/png", "data": "iVBORw0KGgoA"}])
+        json!([{"media_type": "image/png", "data": base64::Engine::encode(&base64::prelude::BASE64_STANDARD, &png)}])
     );
     for (path, reason, cause) in [
         ("program", "invalid_input", "binary"),

@@ -11,6 +11,7 @@ mod existing;
 mod format;
 mod glob;
 mod grep;
+mod image;
 mod ls;
 mod notebook_edit;
 mod page;

@@ -3,12 +3,11 @@
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::{Daemon, Spec};
 use sandboxctl_tools::tool::{
-    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, Via, count, mebibytes, next,
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, Via, count, next,
 };
 use sandboxd_proto::{
     Reason, Result,
-    controller::Image,
-    daemon::{ReadRequest, ReadTextRequest, TextSummary, read_text_response::Event},
+    daemon::{ReadTextRequest, TextSummary, read_text_response::Event},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -23,8 +22,6 @@ use super::{
 const DEFAULT_LINES: u64 = 2000;
 /// The page size for a call from `run_code`, whose result does not go into a model's context.
 const MAX_CODE_PAGE_BYTES: u64 = 15 << 20;
-/// The largest image that model APIs accept.
-const MAX_IMAGE: usize = 5 << 20;
 
 pub(crate) struct Read;
 
@@ -117,7 +114,7 @@ impl Tool for Read {
         };
         let lines = page.finish();
         if summary.binary {
-            return read_image(&daemon, path, summary, output).await;
+            return super::image::read_image(&daemon, path, summary, output).await;
         }
 
         let last = (first - 1).saturating_add(lines);
@@ -203,54 +200,4 @@ pub(super) async fn read_text(
             None => return Err(Reason::Unavailable.because("the sandbox did not finish the read")),
         }
     }
-}
-
-async fn read_image(
-    daemon: &Daemon,
-    path: String,
-    summary: TextSummary,
-    output: &mut Output,
-) -> Result<ToolOutcome> {
-    let TextSummary {
-        image_type,
-        size,
-        sha256,
-        ..
-    } = summary;
-    if !["image/png", "image/jpeg", "image/gif", "image/webp"].contains(&image_type.as_str()) {
-        return Err(Reason::InvalidInput
-            .because(format!(
-                "{path} ({size} bytes) holds NUL bytes: it is binary, or UTF-16 without a byte-order mark"
-            ))
-            .hint("look at it with a command, such as file, od or iconv"));
-    }
-    let too_large = || {
-        Reason::LimitExceeded
-            .because(format!(
-                "{path} is an image of more than {}",
-                mebibytes(MAX_IMAGE as u64)
-            ))
-            .hint("scale it down with a command")
-    };
-    let request = ReadRequest {
-        path: path.clone(),
-        ..Default::default()
-    };
-    let mut chunks = daemon.files().read(request).await?.into_inner();
-    let mut data = Vec::new();
-    while let Some(chunk) = next(&mut chunks).await? {
-        data.extend_from_slice(&chunk.data);
-        if data.len().max(size as usize) > MAX_IMAGE {
-            return Err(too_large());
-        }
-    }
-    output.note(format!("[{path} is an image: {image_type}, {size} bytes]"));
-    let facts = json!({"sha256": sha256, "size": size, "media_type": image_type});
-    Ok(ToolOutcome {
-        images: vec![Image {
-            media_type: image_type,
-            data: data.into(),
-        }],
-        ..ToolOutcome::new("image", facts)
-    })
 }

@@ -96,7 +96,9 @@ impl Controller {
         if let Some(skills) = &spec.tools.options.skills {
             let blame = |failure| origins.locate_error("skills", failure);
             self.corpora.check(&skills.paths).map_err(blame)?;
-            Skill::check_all(&skills.paths).map_err(blame)?;
+            for failure in Skill::check_all(&skills.paths).map_err(blame)? {
+                tracing::warn!("a skill is left out: {}; {}", failure.message, failure.hint);
+            }
         }
         if spec.tools.options.tools.is_empty() {
             return Ok(());

@@ -1,6 +1,7 @@
 //! Loads skills. A skill is a directory with a `SKILL.md`, which has YAML front matter followed by instructions.
 
 use std::{
+    collections::BTreeMap,
     fmt::Display,
     fs,
     os::unix::fs::MetadataExt,
@@ -46,18 +47,19 @@ impl Skill {
         skills
     }
 
-    /// Fails unless `roots` hold at least one skill, and every skill is valid.
-    pub fn check_all(roots: &[PathBuf]) -> Result<()> {
+    /// Fails unless `roots` hold at least one valid skill. Returns what is wrong with each of the others.
+    pub fn check_all(roots: &[PathBuf]) -> Result<Vec<Failure>> {
         let skills = Self::all(roots);
-        if skills.is_empty() {
-            return Err(Reason::Setup
+        let has_valid_skill = skills.iter().any(Result::is_ok);
+        let failures: Vec<_> = skills.into_iter().filter_map(Result::err).collect();
+        if has_valid_skill {
+            return Ok(failures);
+        }
+        Err(failures.into_iter().next().unwrap_or_else(|| {
+            Reason::Setup
                 .because("the skills' directories hold no SKILL.md")
-                .hint("name a skill's directory, or the one above it"));
-        }
-        for skill in skills {
-            skill?;
-        }
-        Ok(())
+                .hint("name a skill's directory, or the one above it")
+        }))
     }
 
     fn require_unique_name(self, loaded: &[Result<Self>]) -> Result<Self> {
@@ -168,16 +170,39 @@ fn split_front_matter<'a>(directory: &Path, text: &'a str) -> Result<(FrontMatte
     let Some((yaml, rest)) = after_opening.and_then(|text| text.split_once("\n---")) else {
         return Err(invalid_skill(directory, "has no front matter", HINT));
     };
-    let front_matter = serde_saphyr::from_str(yaml).map_err(|error| {
+    let parsed = serde_saphyr::from_str(yaml).or_else(|error| read_leniently(yaml).ok_or(error));
+    let front_matter = parsed.map_err(|error| {
         let message = error.to_string();
         let summary = message.lines().next().unwrap_or_default();
         invalid_skill(
             directory,
             format!("has wrong front matter ({summary})"),
-            &format!("{HINT}; quote a value that holds `: `"),
+            HINT,
         )
     })?;
     Ok((front_matter, rest))
+}
+
+/// Reads front matter that is not valid YAML. Authors often leave a value unquoted that holds `: ` or starts with `[`.
+fn read_leniently(yaml: &str) -> Option<FrontMatter> {
+    Some(FrontMatter {
+        name: read_field(yaml, "name"),
+        description: read_field(yaml, "description")?,
+    })
+}
+
+/// Returns the value of a top-level key: as YAML if that one entry is valid, and otherwise as it is written.
+fn read_field(yaml: &str, key: &str) -> Option<String> {
+    let mut lines = yaml.lines();
+    let first = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+    let mut written = first.trim().to_owned();
+    for line in lines.take_while(|line| line.is_empty() || line.starts_with([' ', '\t'])) {
+        written += &format!("\n{line}");
+    }
+    let entry = serde_saphyr::from_str::<BTreeMap<String, String>>(&format!("{key}: {written}"));
+    let parsed = entry.ok().and_then(|mut entry| entry.remove(key));
+    let value = parsed.unwrap_or(written);
+    (!value.trim().is_empty()).then(|| value.trim().to_owned())
 }
 
 /// Returns the normalized text of a file, if the file is a script.
@@ -202,4 +227,32 @@ fn invalid_skill(directory: &Path, problem: impl Display, hint: &str) -> Failure
             directory.join(SKILL_FILE).display()
         ))
         .hint(hint)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_description_that_is_not_valid_yaml_is_read_as_written() {
+        for (written, description) in [
+            ("Use when: a PDF is named", "Use when: a PDF is named"),
+            (
+                "Reads PDFs.\n  Triggers: pdf, scan",
+                "Reads PDFs.\n  Triggers: pdf, scan",
+            ),
+            ("[Beta] Reads PDFs", "[Beta] Reads PDFs"),
+            ("`pdf` files, such as:", "`pdf` files, such as:"),
+            ("\"PDF\" files", "\"PDF\" files"),
+            ("'It''s quoted'\nargument-hint: [a] [b]", "It's quoted"),
+            (">\n  Folded\n  text\nother: a: b", "Folded text"),
+        ] {
+            let text =
+                format!("---\nname: \"pdf\"\ndescription: {written}\nlicense: MIT\n---\nSteps");
+            let (front_matter, rest) = split_front_matter(Path::new("pdf"), &text).unwrap();
+            assert_eq!(front_matter.name.as_deref(), Some("pdf"));
+            assert_eq!(front_matter.description, description);
+            assert_eq!(rest, "\nSteps");
+        }
+    }
 }

@@ -28,7 +28,6 @@ use super::{
 use crate::tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER, ToolServices};
 
 const MAX_REDIRECTS: usize = 5;
-const MAX_IMAGE_BYTES: usize = 5 << 20;
 const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 
 pub(super) struct Http {
@@ -265,7 +264,7 @@ async fn read_response(
     let charset = net::charset(response.headers());
     let body = net::whole_body(response, MAX_ANSWER).await?;
     let http_status = Some(status.as_u16());
-    if status.is_success() && IMAGE_TYPES.contains(&media_type) && body.len() <= MAX_IMAGE_BYTES {
+    if status.is_success() && IMAGE_TYPES.contains(&media_type) {
         let images = vec![Image {
             media_type: media_type.into(),
             data: body.into(),

@@ -16,7 +16,9 @@ use serde_json::{Value, json};
 
 use super::{
     Context, Declaration, Output, RateLimiter, Safety, SchemaValidator, Tool, ToolMetadata,
-    ToolOutcome, ToolServices, count,
+    ToolOutcome, ToolServices, check_image,
+    coerce::coerce,
+    count,
     schema::{InputProblem, invalid_input, is_nullable, parse_object},
     untrusted,
 };
@@ -175,6 +177,13 @@ impl Tool for CustomTool {
         };
         let mut input = parse_object(arguments).map_err(invalid)?;
         self.fill_absent_fields(&mut input, arguments);
+        if let Some(validator) = &self.input
+            && validator.validate(&input).is_ok()
+        {
+            return Ok(input);
+        }
+        coerce(&mut input, &self.declaration.input);
+        self.fill_absent_fields(&mut input, arguments);
         if let Some(validator) = &self.input {
             validator.validate(&input).map_err(invalid)?;
         }
@@ -235,6 +244,7 @@ impl Tool for CustomTool {
         let text = text.unwrap_or_else(|| value_to_text(&value));
         self.write_text(&text, output)?;
         self.validate_output(&value)?;
+        let images = acceptable_images(images, output);
 
         let mut outcome = "done".to_owned();
         let mut data = json!({"result": value});
@@ -379,6 +389,30 @@ impl CustomTool {
         }
         error.failure
     }
+}
+
+/// Leaves out the images that model APIs would refuse, and labels the rest by their content.
+fn acceptable_images(images: Vec<Image>, output: &mut Output) -> Vec<Image> {
+    let mut accepted = Vec::new();
+    let mut problems = Vec::new();
+    for image in images {
+        match check_image(&image.data) {
+            Ok(media_type) => accepted.push(Image {
+                media_type: media_type.into(),
+                ..image
+            }),
+            Err(problem) => problems.push(problem),
+        }
+    }
+    match problems.as_slice() {
+        [] => {}
+        [problem] => output.note(format!("[An image is left out: {problem}]")),
+        [first, ..] => output.note(format!(
+            "[{} images are left out. As for the first, {first}]",
+            problems.len()
+        )),
+    }
+    accepted
 }
 
 fn was_given_as_null(arguments: &str, field: &str) -> bool {

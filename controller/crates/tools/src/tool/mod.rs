@@ -12,12 +12,14 @@
 mod any_tool;
 mod built_ins;
 mod cell_host;
+mod coerce;
 mod context;
 mod coordinator;
 mod custom;
 mod definition;
 mod dynamic;
 mod function;
+mod image;
 mod metadata;
 mod output;
 mod provider;
@@ -53,6 +55,7 @@ pub use self::{
     definition::ToolDefinition,
     dynamic::{CachedProvider, DynamicToolProvider},
     function::FunctionTool,
+    image::{MAX_IMAGE_BYTES, check_image},
     metadata::{DEFAULT_STEP_TIMEOUT, Declaration, Safety, ToolMetadata},
     output::{MAX_SHOWN, Output, RenderedOutput},
     provider::{ProvidedTools, Provider},

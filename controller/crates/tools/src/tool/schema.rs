@@ -7,6 +7,8 @@ use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::coerce::{coerce, normalize_whole_number};
+
 /// A flat schema with no references and no unions, which is all that some model APIs accept.
 pub(super) fn input_schema<Input: JsonSchema>() -> Value {
     let mut settings = SchemaSettings::draft2020_12();
@@ -101,15 +103,78 @@ impl InputProblem {
     }
 }
 
-/// Parses arguments into a type. `null` counts as absent.
+/// Parses the arguments of a built-in tool. `null` counts as absent, and so does an empty optional field.
+///
+/// Building the schema is slow, so that is done only for arguments that have an empty field or do not parse as written.
 pub(super) fn parse_input<Input: DeserializeOwned + JsonSchema>(
     tool: &str,
     arguments: &str,
 ) -> Result<Input> {
-    let invalid = |problem| invalid_input(tool, &input_schema::<Input>(), &problem);
-    let value = parse_object(arguments).map_err(invalid)?;
+    if let Ok(value) = parse_object(arguments)
+        && !has_empty_field(tool, &value)
+        && let Ok(input) = serde_json::from_value(value)
+    {
+        return Ok(input);
+    }
+    let schema = input_schema::<Input>();
+    let invalid = |problem| invalid_input(tool, &schema, &problem);
+    let mut value = parse_object(arguments).map_err(invalid)?;
+    coerce(&mut value, &schema);
+    remove_empty_fields(tool, &mut value, &schema);
     serde_path_to_error::deserialize(value)
         .map_err(|error| invalid(InputProblem::from_serde(&error)))
+}
+
+/// Whether the field `name` of `object` is empty, and says no more than if it were left out. Some models fill in every field.
+fn is_meaningless(tool: &str, object: &Value, name: &str, value: &Value) -> bool {
+    if value != "" && !value.as_array().is_some_and(Vec::is_empty) {
+        return false;
+    }
+    // A new optional field must be listed here if its empty value has a meaning.
+    let has_meaning = match (tool, name) {
+        // The file must not exist.
+        ("write", "expected_sha256") => true,
+        // The text is deleted.
+        ("edit", "new_string")
+        | ("notebook_edit", "new_source")
+        | ("update_memory_entity", "description")
+        | ("update_pull_request", "body") => true,
+        // Nothing is sent, and the output is read.
+        ("process", "input") => object["action"] == "write",
+        _ => false,
+    };
+    !has_meaning
+}
+
+fn has_empty_field(tool: &str, value: &Value) -> bool {
+    match value {
+        Value::Object(fields) => fields.iter().any(|(name, field)| {
+            is_meaningless(tool, value, name, field) || has_empty_field(tool, field)
+        }),
+        Value::Array(items) => items.iter().any(|item| has_empty_field(tool, item)),
+        _ => false,
+    }
+}
+
+/// Removes the optional fields that are empty. Leaves alone any object whose fields the schema does not list.
+fn remove_empty_fields(tool: &str, value: &mut Value, schema: &Value) {
+    if let Value::Array(items) = value {
+        for item in items {
+            remove_empty_fields(tool, item, &schema["items"]);
+        }
+        return;
+    }
+    for (name, field_schema) in properties(schema) {
+        if !is_required(schema, name)
+            && is_meaningless(tool, value, name, &value[name])
+            && let Some(fields) = value.as_object_mut()
+        {
+            fields.shift_remove(name);
+        }
+        if let Some(field) = value.get_mut(name) {
+            remove_empty_fields(tool, field, field_schema);
+        }
+    }
 }
 
 /// Parses arguments into a JSON object without its `null` fields. Empty text is an empty object.
@@ -125,15 +190,8 @@ pub(super) fn parse_object(arguments: &str) -> Result<Value, InputProblem> {
         return Err(InputProblem::new("it is not a JSON object"));
     };
     fields.retain(|_, field| !field.is_null());
-    // JSON Schema counts 2.0 as an integer, and serde does not.
     for field in fields.values_mut() {
-        if field.is_f64()
-            && let Some(number) = field.as_f64()
-            && number.fract() == 0.0
-            && number.abs() < 1e15
-        {
-            *field = (number as i64).into();
-        }
+        normalize_whole_number(field);
     }
     Ok(value)
 }
@@ -201,10 +259,10 @@ impl SchemaValidator {
     }
 }
 
-/// Deserializes a list of strings that a model may give as a single string.
+/// Deserializes a list of strings that a model may give as a single string, or as the JSON text of the list.
 pub fn one_or_many<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     match <Value as serde::Deserialize>::deserialize(input)? {
-        Value::String(one) => Ok(vec![one]),
+        Value::String(one) => Ok(serde_json::from_str(&one).unwrap_or_else(|_| vec![one])),
         many => serde_json::from_value(many).map_err(serde::de::Error::custom),
     }
 }

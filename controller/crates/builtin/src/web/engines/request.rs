@@ -57,11 +57,13 @@ impl Searcher<'_> {
                 self.post_json(url, "authorization", &format!("Bearer {key}"), body)
             }
             Engine::Exa => {
+                // Exa accepts only one of the two lists. The blocked domains are still removed from its results.
+                let excluded: &[String] = if allowed.is_empty() { blocked } else { &[] };
                 let body = json!({
                     "query": text,
                     "numResults": count,
                     "includeDomains": allowed,
-                    "excludeDomains": blocked,
+                    "excludeDomains": excluded,
                     "contents": {"highlights": {"maxCharacters": MAX_SNIPPET_CHARS}},
                 });
                 self.post_json(url, "x-api-key", key, body)

@@ -1,12 +1,12 @@
 //! Parses RSS, Atom and JSON Feed.
 
-use std::cmp::Reverse;
+use std::{borrow::Cow, cmp::Reverse};
 
 use feed_rs::{
     model::{Entry, FeedType, Text},
     parser::{Builder, ParseFeedError},
 };
-use regex::Regex;
+use regex::{Captures, Regex};
 use url::Url;
 
 use super::{html, invalid};
@@ -23,6 +23,7 @@ pub(super) fn parse(text: &str, url: &Url) -> Result<Extracted, ParseError> {
     // The text is already UTF-8, so an XML declaration that names another encoding must go.
     let declaration = Regex::new(r"^\s*(<\?xml[^>]*>)?").map_err(|_| invalid(NOT_A_FEED))?;
     let text = declaration.replace(text, "");
+    let text = escape_stray_markup(&text);
     let parser = Builder::new().base_uri(Some(url)).build();
     let mut feed = parser.parse(text.as_bytes()).map_err(parse_error)?;
 
@@ -47,10 +48,42 @@ pub(super) fn parse(text: &str, url: &Url) -> Result<Extracted, ParseError> {
     })
 }
 
+/// Escapes each `&` and `<` that cannot be markup. Many feeds have one, and an XML parser stops at it.
+fn escape_stray_markup(text: &str) -> Cow<'_, str> {
+    // CDATA sections and comments are matched so that their content is skipped.
+    const CANDIDATE: &str = r"(?s)<!\[CDATA\[.*?\]\]>|<!--.*?-->|<[\s0-9=]|&(?:[A-Za-z][A-Za-z0-9]*;|#([0-9]+);|#x([0-9A-Fa-f]+);)?";
+    if !text.trim_start().starts_with('<') {
+        return text.into();
+    }
+    let Ok(candidate) = Regex::new(CANDIDATE) else {
+        return text.into();
+    };
+    let is_character = |digits: &str, radix| {
+        u32::from_str_radix(digits, radix)
+            .is_ok_and(|code| code != 0 && char::from_u32(code).is_some())
+    };
+    candidate.replace_all(text, |found: &Captures<'_>| {
+        let is_invalid_reference = found
+            .get(1)
+            .is_some_and(|digits| !is_character(digits.as_str(), 10))
+            || found
+                .get(2)
+                .is_some_and(|digits| !is_character(digits.as_str(), 16));
+        match &found[0] {
+            "&" => "&amp;".to_owned(),
+            _ if is_invalid_reference => char::REPLACEMENT_CHARACTER.to_string(),
+            stray if stray.starts_with('<') && !stray.starts_with("<!") => {
+                stray.replace('<', "&lt;")
+            }
+            markup => markup.to_owned(),
+        }
+    })
+}
+
 fn parse_error(error: ParseFeedError) -> ParseError {
     invalid(match error {
         ParseFeedError::XmlReader(_) => {
-            "the feed is not well-formed XML: it is cut off, or has a bare & or <; web_fetch shows it as text"
+            "the feed is not well-formed XML: it is cut off, or its tags do not match; web_fetch shows it as text"
         }
         ParseFeedError::JsonSerde(_) => {
             "it is not valid JSON Feed: a field is missing, or of the wrong type; web_fetch shows it as text"

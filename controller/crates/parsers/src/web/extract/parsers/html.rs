@@ -10,14 +10,14 @@ use htmd::{
 use regex::Regex;
 use url::Url;
 
-use super::{invalid, table};
+use super::{code, invalid, math, streaming, table};
 use crate::web::{
     collapse_whitespace,
     extract::{Extracted, ParseError},
 };
 
 /// Selects the elements that hold nothing for a reader.
-const NON_CONTENT: &str = "script, style, noscript, template, svg, iframe, select, dialog, img[src^='data:'], \
+const NON_CONTENT: &str = "script, style, noscript, template, svg, iframe, select, dialog, body title, img[src^='data:'], \
     button:not(:is(h1, h2, h3, h4, h5, h6, dt) > *, [aria-controls]), [hidden]:not([role=tabpanel], [role=region], [hidden=until-found])";
 /// Selects the navigation, headers and footers around the content.
 const PAGE_CHROME: &str = "nav, [role=navigation], [role=banner], [role=contentinfo], body > header, body > footer, body > aside";
@@ -28,10 +28,14 @@ const CONTENT_MARKERS: [(&str, f64); 3] = [("main", 0.1), ("[role=main]", 0.1), 
 
 pub(super) fn to_markdown(html: &str, url: &Url) -> Result<Extracted, ParseError> {
     let page = parse_document(html);
-    let title = collapse_whitespace(&page.select("head > title").text());
+    streaming::assemble(&page);
+    // A streamed page may have its title in the body.
+    let title = collapse_whitespace(&page.select_single("title:not(svg title)").text());
     let base = base_url(&page, url);
     let refresh_target = refresh_target(&page, &base);
+    math::rewrite_all(&page);
     remove_noise(&page);
+    code::flatten_all(&page);
     make_urls_absolute(&page, &base);
     table::reshape_all(&page);
     let mut text = markdown_converter()

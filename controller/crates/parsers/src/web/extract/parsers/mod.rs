@@ -1,10 +1,15 @@
 //! The code that runs in the worker process. Only this module and its children use the parser crates.
 
+mod code;
 mod duckduckgo;
 mod feed;
 mod html;
+mod math;
 mod pdf;
+mod streaming;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use encoding_rs::Encoding;
 use sandboxctl_host::worker::{Worker, register_worker};
