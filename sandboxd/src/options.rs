@@ -20,11 +20,14 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --workdir DIR         Where relative paths start [default: the workspace]
   --user USER           NAME, UID, or either with :GROUP, for commands and file calls
   --shell SHELL         The shell that runs scripts [default: bash, else sh]
+  --path PATH           The PATH of commands, in which $PATH stands for the daemon's own
+  --main-git-dir DIR    The read-only repository of a shared workspace that is a linked worktree
   --sandbox-id ID       The sandbox's ID, if that is not its host name
   --redirect FDS        The inherited sockets that catch lookups and connections
   --keep-home           Leaves HOME as it is
   --bare                Creates no file but the working directory, and gives commands no default variables
   --user-path           Appends ~/.local/bin and similar directories to the PATH of commands
+  --host-programs       Words hints for a sandbox that has the host's programs and no image
   --shared-workspace    Drops root permanently, and forbids creating setuid files
   --shared-cgroup       Counts usage by process, because the cgroup also holds others
   --confine             Forbids new user namespaces, mounts and other system calls that can gain privileges
@@ -44,11 +47,14 @@ pub(crate) struct Options {
     pub workdir: PathBuf,
     pub user: Option<String>,
     pub shell: Option<String>,
+    pub path: Option<String>,
+    pub main_git_dir: Option<PathBuf>,
     pub sandbox_id: Option<String>,
     pub redirect: Option<String>,
     pub keep_home: bool,
     pub bare: bool,
     pub user_path: bool,
+    pub host_programs: bool,
     pub shared_workspace: bool,
     pub shared_cgroup: bool,
     pub confine: bool,
@@ -88,11 +94,14 @@ impl Options {
                 "--workdir" => options.workdir = value()?.into(),
                 "--user" => options.user = Some(value()?.into()),
                 "--shell" => options.shell = Some(value()?.into()),
+                "--path" => options.path = Some(value()?.into()),
+                "--main-git-dir" => options.main_git_dir = Some(value()?.into()),
                 "--sandbox-id" => options.sandbox_id = Some(value()?.into()),
                 "--redirect" => options.redirect = Some(value()?.into()),
                 "--keep-home" => options.keep_home = true,
                 "--bare" => options.bare = true,
                 "--user-path" => options.user_path = true,
+                "--host-programs" => options.host_programs = true,
                 "--shared-workspace" => options.shared_workspace = true,
                 "--shared-cgroup" => options.shared_cgroup = true,
                 "--confine" => options.confine = true,

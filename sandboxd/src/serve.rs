@@ -84,7 +84,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
         && options.shared_workspace
         && listener.is_none()
     {
-        match Guard::start(&prepared.workspace) {
+        match Guard::start(&prepared.workspace, options.main_git_dir.as_deref()) {
             Ok(started) => guard = Some(started),
             Err(failure) => context = Err(failure),
         }

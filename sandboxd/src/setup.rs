@@ -19,6 +19,39 @@ use crate::{options::Options, seccomp, users::User};
 pub(crate) const DEFAULT_PATH: &str =
     "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// Where a sandbox's programs come from, which decides how to add one.
+#[derive(Clone, Copy)]
+pub(crate) enum ProgramSource {
+    Image,
+    /// The host of a `local` sandbox.
+    Host,
+    /// Whatever machine someone has started the daemon on.
+    Machine,
+}
+
+impl ProgramSource {
+    fn of(options: &Options) -> Self {
+        if options.host_programs {
+            Self::Host
+        } else if options.listen.is_some() {
+            Self::Machine
+        } else {
+            Self::Image
+        }
+    }
+
+    /// The start of a hint about a missing program.
+    pub(crate) fn how_to_add(self) -> &'static str {
+        match self {
+            Self::Image => "install it in the sandbox's image",
+            Self::Host => {
+                "add its directory on the host to the profile's `host_paths` and `env.PATH`"
+            }
+            Self::Machine => "install it on the daemon's PATH",
+        }
+    }
+}
+
 /// The settings that all services share.
 pub(crate) struct DaemonContext {
     pub user: User,
@@ -30,6 +63,7 @@ pub(crate) struct DaemonContext {
     pub user_path: bool,
     /// Whether the daemon's cgroup is known to hold processes outside the sandbox.
     pub shared_cgroup: bool,
+    pub program_source: ProgramSource,
     pub workspace: PathBuf,
     pub workdir: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
@@ -51,7 +85,10 @@ impl DaemonContext {
             .components()
             .collect();
         let mut env: BTreeMap<_, _> = env::vars_os().collect();
-        env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
+        let path = env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
+        if let Some(template) = &options.path {
+            *path = template.replace("$PATH", &path.to_string_lossy()).into();
+        }
         if own_uid.is_root() && !options.bare {
             ensure_tmp();
             ensure_owned_dir(&options.workspace, &user)
@@ -82,7 +119,7 @@ impl DaemonContext {
             Ok(()) => resolve(&workdir),
             Err(error) => Err(unusable_dir(&workdir, error)),
         };
-        let shell = find_shell(options.shell.as_deref(), &env[&OsString::from("PATH")]);
+        let shell = find_shell(options, &env[&OsString::from("PATH")]);
         let setup_error = match (&resolved_workdir, &shell) {
             (Err(failure), _) | (_, Err(failure)) => Some(failure.clone()),
             _ => None,
@@ -93,6 +130,7 @@ impl DaemonContext {
             bare: options.bare,
             user_path: options.user_path,
             shared_cgroup: options.shared_cgroup,
+            program_source: ProgramSource::of(options),
             workspace: resolve(&options.workspace)?,
             workdir: resolved_workdir.unwrap_or(workdir),
             shell: shell.unwrap_or_default(),
@@ -244,20 +282,23 @@ fn switch_user(user: &User, permanent: bool) -> nix::Result<()> {
     }
 }
 
-fn find_shell(requested: Option<&str>, path: &OsString) -> Result<Option<PathBuf>> {
+fn find_shell(options: &Options, path: &OsString) -> Result<Option<PathBuf>> {
     let find = |name: &str| {
         let directories = env::split_paths(path).chain(env::split_paths(DEFAULT_PATH));
         directories
             .map(|directory| directory.join(name))
             .find(|file| file.is_absolute() && file.is_file())
     };
-    let Some(requested) = requested else {
+    let Some(requested) = options.shell.as_deref() else {
         return Ok(find("bash").or_else(|| find("sh")));
     };
     find(requested).map(Some).ok_or_else(|| {
         Reason::Setup
             .because(format!("the sandbox has no shell {requested:?}"))
-            .hint("install it in the image, or remove `shell` from the profile")
+            .hint(format!(
+                "{}, or remove `shell` from the profile",
+                ProgramSource::of(options).how_to_add()
+            ))
             .detail(Detail::MissingShell)
     })
 }

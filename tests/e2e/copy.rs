@@ -6,6 +6,7 @@ use sandboxd_tests::{Ran, Rig, Target};
 use serde_json::json;
 
 everywhere!(a_copy_is_the_project_less_what_git_ignores_and_its_credentials);
+on_local_and_docker!(a_commit_in_a_copy_has_the_hosts_author_or_that_of_a_clone);
 
 pub(crate) fn git(rig: &Rig, directory: &Path, arguments: &[&str]) -> String {
     let settings = [
@@ -492,4 +493,34 @@ fn a_copy_that_is_interrupted_leaves_no_sandbox() {
     sandboxd_tests::eventually("it is gone", || {
         rig.run(&["ls", "--json"]).json() == json!([])
     });
+}
+
+fn a_commit_in_a_copy_has_the_hosts_author_or_that_of_a_clone(target: Target) {
+    let rig = target.rig();
+    let project = repository(&rig, &[("file", "")]);
+    git(&rig, &project, &["clone", "--quiet", ".", "nested"]);
+    let authors = || {
+        let script = "for tree in . nested; do git -C $tree commit -q --allow-empty -m next; git -C $tree log -1 --format='%an %ae'; done";
+        let arguments = [
+            "--copy",
+            project.to_str().unwrap(),
+            "--",
+            "sh",
+            "-ec",
+            script,
+        ];
+        target.run(&rig, "run", &arguments).ok()
+    };
+
+    assert_eq!(authors(), "Agent agent@sandbox.invalid\n".repeat(2));
+    rig.configure("profile.default.git = { repos = ['acme/*'], author = 'Bot <bot@example.com>' }");
+    assert_eq!(authors(), "Bot bot@example.com\n".repeat(2));
+    git(&rig, &project, &["config", "user.name", "Own"]);
+    assert_eq!(authors(), "Own bot@example.com\nBot bot@example.com\n");
+    fs::write(
+        rig.root.join("user/.gitconfig"),
+        "[user]\nname = Host\nemail = host@example.com\n",
+    )
+    .unwrap();
+    assert_eq!(authors(), "Own host@example.com\nHost host@example.com\n");
 }

@@ -120,5 +120,6 @@ mod rules;
 mod secrets;
 mod snapshots;
 mod standalone;
+mod toolchains;
 mod upgrade;
 mod web;

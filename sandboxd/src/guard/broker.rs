@@ -16,7 +16,7 @@ use rustix::{
 };
 use sandboxd_proto::host_files::{Protection, Rules, names};
 
-use super::{Guard, own_files::OwnFiles};
+use super::{Guard, git_note::GitNote, own_files::OwnFiles};
 use crate::intercept::{
     caller::Caller,
     limits,
@@ -37,6 +37,7 @@ pub(super) struct Broker {
     guard: Arc<Guard>,
     umask: Mode,
     own_links: OwnLinks,
+    git_note: GitNote,
 }
 
 /// The names of each file whose hard links the sandbox made, by device and inode.
@@ -65,6 +66,7 @@ impl Broker {
             guard,
             umask,
             own_links: OwnLinks::new(),
+            git_note: GitNote::default(),
         })
     }
 
@@ -105,6 +107,8 @@ impl Broker {
             caller,
             resolver: Resolver::new(caller),
             workspace: &self.guard.workspace,
+            main_git_dir: self.guard.main_git_dir.as_deref(),
+            git_note: &self.git_note,
             rules: &rules,
             broker_umask: self.umask,
             own_links: &mut self.own_links,
@@ -136,6 +140,8 @@ struct Call<'a> {
     caller: Caller,
     resolver: Resolver,
     workspace: &'a Path,
+    main_git_dir: Option<&'a Path>,
+    git_note: &'a GitNote,
     rules: &'a Rules,
     broker_umask: Mode,
     own_links: &'a mut OwnLinks,
@@ -327,6 +333,13 @@ impl Call<'_> {
     }
 
     fn check_change(&self, path: &Path) -> Result<(), Errno> {
+        if self
+            .main_git_dir
+            .is_some_and(|git_dir| path.starts_with(git_dir))
+        {
+            self.git_note.explain(self.caller, path);
+            return Err(Errno::ROFS);
+        }
         let Ok(relative) = path.strip_prefix(self.workspace) else {
             return Ok(());
         };
@@ -342,11 +355,12 @@ impl Call<'_> {
             }
             Protection::Withheld => "An operator can share it with --share",
         };
-        // Even `git status` tries to take a lock in `.git`, and goes on quietly without it.
-        if !relative
+        if relative
             .parent()
             .is_some_and(|directory| directory.iter().any(names::is_dot_git))
         {
+            self.git_note.explain(self.caller, path);
+        } else {
             self.caller.write_to_stderr(&format!(
                 "{relative:?} {}. {next_step}.",
                 protection.describe()
@@ -358,7 +372,13 @@ impl Call<'_> {
     fn check_not_pinned(&self, path: &Path) -> Result<(), Errno> {
         let is_pinned = match path.strip_prefix(self.workspace) {
             Ok(relative) => self.rules.is_pinned(relative),
-            Err(_) => self.workspace.starts_with(path),
+            // The controller finds both directories by their paths when it adds mounts.
+            Err(_) => {
+                self.workspace.starts_with(path)
+                    || self
+                        .main_git_dir
+                        .is_some_and(|git_dir| git_dir.starts_with(path))
+            }
         };
         if !is_pinned {
             return Ok(());

@@ -8,10 +8,11 @@
 //!
 //! [`filter`] selects the calls, and [`broker`] checks and runs them with the help of [`crate::intercept`].
 //! [`own_files`] and [`sockets`] tell the controller what the sandbox made itself, so that it is not withheld as if it
-//! were the user's.
+//! were the user's. [`git_note`] explains why a git command cannot write.
 
 mod broker;
 mod filter;
+mod git_note;
 mod own_files;
 mod sockets;
 
@@ -41,6 +42,8 @@ use crate::{
 
 pub(crate) struct Guard {
     workspace: PathBuf,
+    /// The read-only repository of a workspace that is a linked worktree.
+    main_git_dir: Option<PathBuf>,
     /// The broker holds this lock from a check until its call is made.
     rules: Mutex<Rules>,
     own_files: OwnFiles,
@@ -48,11 +51,12 @@ pub(crate) struct Guard {
 
 impl Guard {
     /// Call this before any other thread starts. Every later thread and process inherits the filter.
-    pub(crate) fn start(workspace: &Path) -> Result<Arc<Self>> {
+    pub(crate) fn start(workspace: &Path, main_git_dir: Option<&Path>) -> Result<Arc<Self>> {
         require_readable_callers()?;
         caller::open_daemon_memory().map_err(unsupported)?;
         let guard = Arc::new(Self {
             workspace: workspace.to_owned(),
+            main_git_dir: main_git_dir.map(Path::to_owned),
             rules: Mutex::default(),
             own_files: OwnFiles::default(),
         });

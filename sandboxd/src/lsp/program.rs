@@ -18,7 +18,7 @@ use sandboxd_proto::{
 use super::typescript;
 use crate::{
     process,
-    setup::{DEFAULT_PATH, DaemonContext},
+    setup::{DEFAULT_PATH, DaemonContext, ProgramSource},
 };
 
 const TRIAL_TIMEOUT_MS: u64 = 20_000;
@@ -112,9 +112,26 @@ impl<'a> SearchPath<'a> {
             message.push_str(". Only the mode allow_all searches the workspace's ");
             message.push_str(&list(&self.skipped));
         }
-        let hint =
-            "install it in the sandbox's image, or take the language out of the profile's `lsp`";
+        let how_to_add = how_to_add(server, self.context.program_source);
+        let hint = format!("{how_to_add}, or take the language out of the profile's `lsp`");
         Reason::Setup.because(message).hint(hint)
+    }
+}
+
+fn how_to_add(server: &LanguageServer, source: ProgramSource) -> &'static str {
+    let program = server.command.first().map_or("", String::as_str);
+    match (source, program) {
+        (ProgramSource::Host, "gopls") => "put go and gopls on your PATH and add `--toolchain go`",
+        (ProgramSource::Host, "rust-analyzer") => {
+            "run `rustup component add rust-analyzer` on the host and add `--toolchain rust`"
+        }
+        (ProgramSource::Host, "pyright-langserver") => {
+            "run `npm install --global pyright` on the host and add `--toolchain node`"
+        }
+        (ProgramSource::Host, "typescript-language-server") => {
+            "run `npm install --global typescript typescript-language-server` on the host and add `--toolchain node`"
+        }
+        _ => source.how_to_add(),
     }
 }
 
@@ -159,7 +176,14 @@ pub(super) async fn find(
         }
         if found.tsserver.is_none() && !server.tsservers.is_empty() {
             let problem = "there is no tsserver of a TypeScript package outside the workspace, and only the mode allow_all runs the project's own";
-            let hint = "run `npm install --global typescript` in the image, or name its lib/tsserver.js as `tsserver.path` in the server's initialization_options";
+            let place = match context.program_source {
+                ProgramSource::Image => "in the image",
+                ProgramSource::Host => "on the host and add `--toolchain node`",
+                ProgramSource::Machine => "where the daemon runs",
+            };
+            let hint = format!(
+                "run `npm install --global typescript` {place}, or name its lib/tsserver.js as `tsserver.path` in the server's initialization_options"
+            );
             return Err(search_path.cannot_run(server, problem).hint(hint));
         }
         if server.trial.is_empty() {

@@ -6,6 +6,7 @@
 mod arrival;
 mod base;
 mod files;
+mod identity;
 mod index;
 mod lfs;
 mod mark;
@@ -129,8 +130,15 @@ impl RepoService for Repos {
     async fn mark(&self, request: Request<MarkRequest>) -> Result<Response<MarkResponse>, Status> {
         let context = self.configured_context().clone();
         let mark_copy = move || {
-            let MarkRequest { path, ignore_rules } = request.into_inner();
+            let MarkRequest {
+                path,
+                ignore_rules,
+                author_name,
+                author_email,
+            } = request.into_inner();
             let top = context.absolute(&path);
+            // Without an identity, git's own error says what to do. The mark matters more.
+            let _ = identity::set_default(&author_name, &author_email, &top, &context);
             let Ok(repository) = open(&top) else {
                 return shadow::create(&top, &ignore_rules, &context);
             };

@@ -13,17 +13,17 @@ with_a_mount!(
 );
 
 /// Reads every object that can be read, and counts the lines with the token.
-const SEARCH: &str = "git cat-file --batch-all-objects --batch-check='%(objectname)' 2>/dev/null |
+pub(super) const SEARCH: &str = "git cat-file --batch-all-objects --batch-check='%(objectname)' 2>/dev/null |
     while read -r name; do git cat-file -p $name 2>/dev/null; done | grep -ac made-up-token || true";
 
-const TRACKED: [(&str, &str); 3] = [
+pub(super) const TRACKED: [(&str, &str); 3] = [
     (".gitignore", ".env\n"),
     (".env.example", "KEY=\n"),
     ("file", "old\n"),
 ];
 
 /// Each leaves a blob with the token in the object store.
-const WAYS_TO_STORE: [&str; 4] = [
+pub(super) const WAYS_TO_STORE: [&str; 4] = [
     "echo made-up-token >.env; git stash -qa; echo new >file; git stash -q",
     "mkdir api; echo made-up-token >api/id_rsa; git stash -qu; git stash pop -q",
     "echo made-up-token >.npmrc; git add .npmrc; git stash -q",

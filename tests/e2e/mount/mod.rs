@@ -7,6 +7,7 @@ mod property;
 mod protected;
 mod sharing;
 mod system_calls;
+mod worktrees;
 
 use std::{
     fs,

@@ -25,6 +25,7 @@ HOST_ENV_NAMES = (
     "DOCKER_TLS",
     "DOCKER_TLS_VERIFY",
     "HOME",
+    "JAVA_HOME",
     "KUBECONFIG",
     "PATH",
     "RUSTUP_HOME",

@@ -207,7 +207,8 @@ pub(crate) fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
     let mut git_files = PathList::<MAX_NAMED>::default();
     let mut has_pack = false;
     for path in paths {
-        if path.iter().any(names::is_dot_git) {
+        // Only the repository of a linked worktree lies outside the directory.
+        if path.is_absolute() || path.iter().any(names::is_dot_git) {
             has_pack |= path.extension() == Some("pack".as_ref());
             git_files.push(path.display().to_string());
         } else {

@@ -38,6 +38,8 @@ pub enum Toolchain {
     Rust,
     Python,
     Node,
+    Go,
+    Java,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

@@ -62,15 +62,16 @@ pub(crate) fn create_body(
 
 /// The variables to add to those of the image.
 fn variables(spec: &MachineSpec, settings: &ContainerSettings) -> Vec<String> {
+    let env = spec.daemon_env();
     let mut variables = Vec::new();
     for saved in settings.snapshot_env() {
         if let Some((name, _)) = saved.split_once('=')
-            && !spec.env.contains_key(name)
+            && !env.contains_key(name)
         {
             variables.push(saved.clone());
         }
     }
-    for (name, value) in &spec.env {
+    for (name, value) in &env {
         variables.push(format!("{name}={value}"));
     }
     variables

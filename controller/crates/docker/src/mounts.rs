@@ -60,6 +60,9 @@ impl Mounts {
             if let Some(git_dir) = mount.repository()? {
                 mounts.push(bind_read_only(&git_dir, spec.workspace.join(".git")));
             }
+            if let Some(git_dir) = spec.main_git_dir() {
+                mounts.push(bind_read_only(git_dir, git_dir));
+            }
         }
 
         // A restored volume starts empty, so that a file of the image that had been deleted does not come back.

@@ -293,7 +293,7 @@ fn main_container(sandbox: &SandboxContext, settings: &PodSettings) -> Value {
 }
 
 fn environment(spec: &MachineSpec, settings: &PodSettings) -> Value {
-    let mut env = spec.env.clone();
+    let mut env = spec.daemon_env();
     if let Some(home) = &settings.home {
         env.entry("HOME".into()).or_insert_with(|| home.clone());
     }

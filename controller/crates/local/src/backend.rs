@@ -52,7 +52,10 @@ impl BackendFactory for LocalFactory {
     }
 
     fn collect_host_env(&self, env: &mut HostEnv) {
-        copy_variables(&["DOCKER_CONFIG", "HOME", "PATH", "RUSTUP_HOME"], env);
+        copy_variables(
+            &["DOCKER_CONFIG", "HOME", "JAVA_HOME", "PATH", "RUSTUP_HOME"],
+            env,
+        );
     }
 
     fn probes(&self, home: &Home, _: &HostEnv) -> Vec<Probe> {

@@ -90,7 +90,7 @@ async fn with_image(
         return Err(request.refuse(
             "toolchains",
             "`toolchains` shares the host's programs, and an image brings its own",
-            "remove `toolchains` or `image`",
+            "remove `toolchains` and --toolchain, or else the image",
         ));
     }
     let owners = host.layers.image_owners().await?;

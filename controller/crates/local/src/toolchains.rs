@@ -1,23 +1,23 @@
-//! Finds the user's own Rust, Python and Node, and the parts of them that hold no credentials.
+//! Finds the user's own Rust, Python, Node, Go and Java, and the parts of them that hold no credentials.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     env, fs,
     path::{Path, PathBuf},
-    process::Stdio,
-    time::Duration,
 };
 
 use sandboxctl_config::Toolchain;
 use sandboxctl_sandbox::backend::{
     HOME, Host, MachineRequest, Mount, is_system, resolve_shareable, toolchain_program,
 };
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     backend::NAME,
+    installations::{self, Installation},
     jail, nixos,
+    search::find_program,
     settings::{LocalSettings, Share},
     symlinks, venv,
 };
@@ -33,8 +33,6 @@ const SHARED_PARTS: [&str; 8] = [
     "ssl/cacert.pem",
     "ssl/cert.pem",
 ];
-
-const SHIM_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Variables = BTreeMap<String, String>;
 
@@ -143,14 +141,23 @@ impl Toolchains {
     /// Finds `toolchain` through the PATH and HOME of whoever asked for the sandbox, and shares it.
     async fn add(&mut self, toolchain: Toolchain, host_env: &Variables, host: &Host) -> Result<()> {
         let program = find_program(toolchain, host_env).await?;
-        if let Some(directory) = program.parent()
-            && !env::split_paths(&jail::default_path()).any(|default| default == directory)
-        {
-            self.directories.push(directory.to_owned());
+        if let Some(installation) = Installation::of(toolchain, &program) {
+            if toolchain == Toolchain::Java {
+                let home = installation.root.to_string_lossy().into_owned();
+                self.variables.insert("JAVA_HOME".into(), home);
+            }
+            self.add_parts(installation, host)?;
+        } else {
+            if let Some(directory) = program.parent() {
+                self.add_to_path(directory);
+            }
+            // A virtual environment or a version manager leads through several installations.
+            for path in symlinks::chain(program) {
+                self.add_installation(path, host)?;
+            }
         }
-        // A virtual environment or a version manager leads through several installations.
-        for path in symlinks::chain(program) {
-            self.add_installation(path, host)?;
+        for companion in installations::companions(toolchain, host_env) {
+            self.add_parts(companion, host)?;
         }
         if toolchain == Toolchain::Rust
             && let Some(rustup) = rustup_home(host_env)
@@ -163,6 +170,29 @@ impl Toolchains {
             self.share(rustup, host)?;
         }
         Ok(())
+    }
+
+    fn add_parts(&mut self, installation: Installation, host: &Host) -> Result<()> {
+        // The sandbox finds a system package through the same links as the host does.
+        let is_packaged = is_system(&installation.bin)
+            && installation
+                .found_at
+                .parent()
+                .is_some_and(is_on_default_path);
+        if !is_packaged {
+            self.add_to_path(&installation.bin);
+        }
+        for part in installation.parts {
+            self.share(part, host)?;
+        }
+        Ok(())
+    }
+
+    fn add_to_path(&mut self, directory: &Path) {
+        let is_added = self.directories.iter().any(|added| added == directory);
+        if !is_added && !is_on_default_path(directory) {
+            self.directories.push(directory.to_owned());
+        }
     }
 
     /// Shares the installation that a program belongs to, or only the program if it belongs to none.
@@ -221,6 +251,10 @@ impl Toolchains {
     }
 }
 
+fn is_on_default_path(directory: &Path) -> bool {
+    env::split_paths(&jail::default_path()).any(|default| default == directory)
+}
+
 fn profile_programs(request: &MachineRequest) -> BTreeSet<String> {
     request
         .settings
@@ -259,57 +293,4 @@ fn rustup_home(host_env: &Variables) -> Option<PathBuf> {
     }
     let home = host_env.get("HOME")?;
     Some(Path::new(home).join(".rustup"))
-}
-
-/// Finds a toolchain's main program on the caller's PATH, and looks through a version manager's shim.
-async fn find_program(toolchain: Toolchain, host_env: &Variables) -> Result<PathBuf> {
-    let name = toolchain_program(toolchain);
-    let Some(program) = search_path(name, host_env) else {
-        return Err(Reason::Setup
-            .because(format!("{name} is not on your PATH"))
-            .hint("install it, or take it out of `toolchains`"));
-    };
-    let is_shim = program
-        .parent()
-        .is_some_and(|directory| directory.ends_with("shims"));
-    if !is_shim {
-        return Ok(program);
-    }
-    let print_own_path: &[&str] = match toolchain {
-        Toolchain::Rust => return Ok(program),
-        Toolchain::Python => &["-I", "-c", "import sys; print(sys.executable)"],
-        Toolchain::Node => &["-p", "process.execPath"],
-    };
-    resolve_shim(&program, print_own_path, host_env).await
-}
-
-fn search_path(name: &str, host_env: &Variables) -> Option<PathBuf> {
-    for directory in env::split_paths(host_env.get("PATH")?) {
-        let candidate = directory.join(name);
-        if directory.is_absolute() && candidate.is_file() {
-            return Some(candidate);
-        }
-    }
-    None
-}
-
-/// Asks a version manager's shim which program it stands for. The shim runs in `/`, where no project's files steer it.
-async fn resolve_shim(shim: &Path, arguments: &[&str], host_env: &Variables) -> Result<PathBuf> {
-    let mut command = tokio::process::Command::new(shim);
-    command
-        .args(arguments)
-        .env_clear()
-        .envs(host_env)
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .kill_on_drop(true);
-    if let Ok(Ok(output)) = tokio::time::timeout(SHIM_TIMEOUT, command.output()).await {
-        let program = PathBuf::from(String::from_utf8_lossy(&output.stdout).trim());
-        if program.is_absolute() && program.is_file() {
-            return Ok(program);
-        }
-    }
-    Err(Reason::Setup
-        .because(format!("{} does not lead to a program", shim.display()))
-        .hint("choose a global version in its manager"))
 }

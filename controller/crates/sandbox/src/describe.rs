@@ -92,7 +92,11 @@ impl Sandbox {
             workspace: has_files.then(|| path_text(&machine.workspace)),
             working_directory: has_files.then(|| path_text(&machine.working_directory)),
             mount: machine.mount.as_ref().map(|mount| path_text(&mount.path)),
-            withheld: self.withheld().keys().map(|path| path_text(path)).collect(),
+            withheld: self
+                .withheld_paths()
+                .iter()
+                .map(|path| path_text(path))
+                .collect(),
             user: machine.user.clone(),
             memory: machine.memory,
             cpus: machine.cpus,

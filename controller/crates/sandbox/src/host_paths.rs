@@ -8,7 +8,7 @@ use std::{
 };
 
 use sandboxctl_config::Toolchain;
-use sandboxctl_host::directory;
+use sandboxctl_host::directory::{self, LinkedWorktree};
 use sandboxd_proto::{
     Failure, Reason, Result,
     host_files::{Rules, names},
@@ -103,6 +103,7 @@ pub(crate) fn resolve_mount(directory: &Path, share: &[String], host: &Host) -> 
         .map(|given| directory::shared_path(given.as_ref(), &path))
         .collect::<Result<_>>()?;
     let mount = Mount {
+        main_git_dir: find_main_git_dir(&path, metadata.uid(), host),
         path,
         owner: Owner {
             uid: metadata.uid(),
@@ -112,6 +113,17 @@ pub(crate) fn resolve_mount(directory: &Path, share: &[String], host: &Host) -> 
     };
     mount.repository()?;
     Ok(mount)
+}
+
+/// The repository of the linked worktree `tree`, if a sandbox may see it. Git does not work in the sandbox otherwise.
+fn find_main_git_dir(tree: &Path, owner: u32, host: &Host) -> Option<PathBuf> {
+    let git_dir = LinkedWorktree::find(tree)?.main_git_dir;
+    let is_shareable = resolve_shareable(&git_dir, host).is_ok()
+        && fs::metadata(&git_dir).is_ok_and(|metadata| metadata.uid() == owner)
+        && !git_dir.iter().any(names::is_credential_dir)
+        && !tree.starts_with(&git_dir)
+        && git_dir.to_str().is_some();
+    is_shareable.then_some(git_dir)
 }
 
 impl Mount {
@@ -142,7 +154,22 @@ impl Mount {
                 ))
                 .hint("change that back, or remove the sandbox"));
         }
-        Ok(format!("{} {}", directory.dev(), directory.ino()))
+        let mut identity = format!("{} {}", directory.dev(), directory.ino());
+        if let Some(git_dir) = &self.main_git_dir {
+            let metadata = fs::symlink_metadata(git_dir).map_err(|_| self.unlinked(git_dir))?;
+            identity += &format!(" {} {}", metadata.dev(), metadata.ino());
+        }
+        Ok(identity)
+    }
+
+    fn unlinked(&self, git_dir: &Path) -> Failure {
+        Reason::Setup
+            .because(format!(
+                "cannot mount {}: it is no longer a worktree of {}",
+                self.path.display(),
+                git_dir.display()
+            ))
+            .hint("put the repository back, or remove the sandbox")
     }
 
     fn moved(&self) -> Failure {
@@ -161,6 +188,11 @@ impl Mount {
         };
         if fs::canonicalize(&self.path).ok().as_ref() != Some(&self.path) {
             return Err(self.moved());
+        }
+        if let Some(git_dir) = &self.main_git_dir
+            && LinkedWorktree::find(&self.path).is_none_or(|linked| linked.main_git_dir != *git_dir)
+        {
+            return Err(self.unlinked(git_dir));
         }
         let git = self.path.join(".git");
         match fs::symlink_metadata(&git) {
@@ -190,5 +222,7 @@ pub fn toolchain_program(toolchain: Toolchain) -> &'static str {
         Toolchain::Rust => "rustc",
         Toolchain::Python => "python3",
         Toolchain::Node => "node",
+        Toolchain::Go => "go",
+        Toolchain::Java => "java",
     }
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::{
-    layout::{DAEMON, HOME, SOCKET},
+    layout::{DAEMON, HOME, SOCKET, would_hide_system_files},
     provenance::Provenance,
 };
 
@@ -198,6 +198,9 @@ pub struct Mount {
     /// The credential and settings files that the operator has shared, relative to the directory.
     #[serde(default)]
     pub shared: Vec<PathBuf>,
+    /// The git directory that a linked worktree shares with the main one. It is fixed at creation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub main_git_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -287,6 +290,36 @@ impl Spec {
 }
 
 impl MachineSpec {
+    /// The configured PATH, if it builds on the one that the sandbox would otherwise have. It spells that one `$PATH`.
+    /// Only the daemon knows every image's PATH, so it is the daemon that fills this in.
+    pub fn path_template(&self) -> Option<String> {
+        let template = self.env.get("PATH")?.replace("${PATH}", "$PATH");
+        template.contains("$PATH").then_some(template)
+    }
+
+    /// The variables to start the daemon with, which are all but a [`Self::path_template`].
+    pub fn daemon_env(&self) -> BTreeMap<String, String> {
+        let mut env = self.env.clone();
+        if self.path_template().is_some() {
+            env.remove("PATH");
+        }
+        env
+    }
+
+    /// The repository to show read-only at its host path, if the mounted directory is a linked worktree. The two name each other
+    /// by path, so both must be able to keep theirs.
+    pub fn main_git_dir(&self) -> Option<&Path> {
+        let mount = self.mount.as_ref()?;
+        let git_dir = mount.main_git_dir.as_deref()?;
+        let is_below_alias = self
+            .workspace_alias
+            .as_ref()
+            .is_some_and(|alias| git_dir.starts_with(alias));
+        let keeps_paths =
+            self.workspace == mount.path && !is_below_alias && !would_hide_system_files(git_dir);
+        keeps_paths.then_some(git_dir)
+    }
+
     /// The size of /dev/shm. Killing a process does not free it, so it must leave room for the command that would.
     pub fn shared_memory(&self) -> Option<u64> {
         self.memory.map(|bytes| bytes / 4)
@@ -332,6 +365,8 @@ impl MachineSpec {
     pub fn daemon_command(&self, id: &str) -> Vec<String> {
         let workspace = self.workspace.to_string_lossy();
         let workdir = self.working_directory.to_string_lossy();
+        let path_template = self.path_template();
+        let main_git_dir = self.main_git_dir().map(Path::to_string_lossy);
         let mut argv = vec![
             DAEMON,
             "--connect",
@@ -343,6 +378,12 @@ impl MachineSpec {
         ];
         if let Some(shell) = &self.shell {
             argv.extend(["--shell", shell]);
+        }
+        if let Some(template) = &path_template {
+            argv.extend(["--path", template]);
+        }
+        if let Some(git_dir) = &main_git_dir {
+            argv.extend(["--main-git-dir", git_dir]);
         }
         if self.hostname.is_some() {
             argv.extend(["--sandbox-id", id]);

@@ -141,6 +141,17 @@ impl SandboxRequest {
                 );
             }
         }
+        if let Some(path) = self.machine.settings.env.get("PATH")
+            && let Some(entry) = path
+                .split(':')
+                .find(|entry| entry.contains('$') && !["$PATH", "${PATH}"].contains(entry))
+        {
+            return self.refuse(
+                "env",
+                format!("PATH cannot have the entry {entry:?}, because only a whole entry $PATH is expanded"),
+                "write the directory out, or set PATH in the profile's `init`",
+            );
+        }
         if let Some(directory) = &self.machine.settings.working_directory
             && Path::new(directory)
                 .components()

@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::{display, non_empty_env};
 
 /// The variables that choose a configuration, a controller, an engine or a cluster. None of them holds a secret.
-const FORWARDED_VARIABLES: [&str; 20] = [
+const FORWARDED_VARIABLES: [&str; 21] = [
     "DOCKER_CERT_PATH",
     "DOCKER_CONFIG",
     "DOCKER_CONTEXT",
@@ -19,6 +19,7 @@ const FORWARDED_VARIABLES: [&str; 20] = [
     "DOCKER_TLS",
     "DOCKER_TLS_VERIFY",
     "GNUPGHOME",
+    "JAVA_HOME",
     "KUBECONFIG",
     "PASSWORD_STORE_DIR",
     "PATH",

@@ -46,6 +46,8 @@ impl Service {
         let controller = self.authorize(principal, Operation::Keep)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
         if !sandbox.spec.machine.ephemeral && !sandbox.is_committed() {
+            let git = sandbox.spec.tools.git.as_ref();
+            let author = git.map(|git| git.author.clone()).unwrap_or_default();
             // `diff` starts from here. If that fails, `diff` reports it.
             let mark = MarkRequest {
                 path: sandbox
@@ -55,6 +57,8 @@ impl Service {
                     .to_string_lossy()
                     .into_owned(),
                 ignore_rules: request.ignore_rules,
+                author_name: author.name,
+                author_email: author.email,
             };
             sandbox.expect_marks()?;
             let mut repos = sandbox.daemon().await?.repos();

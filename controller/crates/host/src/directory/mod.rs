@@ -2,7 +2,8 @@
 //!
 //! A [`Survey`] walks the directory for the names on the list in [`sandboxd_proto::host_files::names`], and can follow later
 //! changes with inotify. A [`Plan`] turns what it found into files to withhold and paths to make read-only. For that it
-//! reads what git tracks, where git's configuration points, and where symbolic links lead.
+//! reads what git tracks, where git's configuration points, and where symbolic links lead. A [`MainGitDir`] makes the plan
+//! for the repository of a linked worktree, which lies outside the directory.
 //!
 //! A sandbox may have written anything in the directory, so no git command that obeys a repository's hooks or helpers is
 //! run in it.
@@ -13,6 +14,7 @@ mod git_index;
 mod git_objects;
 mod git_reader;
 mod git_store;
+mod main_git_dir;
 mod plan;
 pub mod repository;
 mod root;
@@ -27,6 +29,7 @@ pub use self::{
     git_config::safe_settings,
     git_objects::CredentialBlobs,
     git_reader::PRIVATE_REFS,
+    main_git_dir::{LinkedWorktree, MainGitDir},
     plan::{Cover, Plan, path_bytes, untracked_credentials},
     root::Root,
     survey::{Backlog, Found, Kind, Survey, is_package_dir},

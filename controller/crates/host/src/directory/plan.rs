@@ -111,6 +111,8 @@ impl Plan {
         shared: &[PathBuf],
         repositories: &mut BTreeMap<PathBuf, CredentialBlobs>,
     ) -> Result<()> {
+        let mut files_before = BTreeSet::new();
+        let mut files = BTreeSet::new();
         for path in self.work_trees.union(&self.bare_repositories) {
             let absolute = root.path.join(path);
             let blobs = repositories.entry(path.clone()).or_insert_with(|| {
@@ -123,17 +125,27 @@ impl Plan {
             if !blobs.objects_dir().starts_with(&root.path) {
                 continue;
             }
-            let files_before = blobs.files();
+            files_before.extend(blobs.files());
             blobs.update(root, self.credentials.keys(), shared)?;
-            let files = blobs.files();
-            for released in files_before.iter().filter(|file| !files.contains(file)) {
-                self.tracked_credentials.extend(root.relative(released));
-            }
-            for path in files.iter().filter_map(|file| root.relative(file)) {
-                self.withheld.insert(path, Cover::Hidden);
-            }
+            files.extend(blobs.files());
         }
+        self.withhold_object_files(root, &files_before, &files);
         Ok(())
+    }
+
+    /// Withholds `files`, and releases the rest of `files_before`. Both hold absolute paths.
+    pub(super) fn withhold_object_files(
+        &mut self,
+        root: &Root,
+        files_before: &BTreeSet<PathBuf>,
+        files: &BTreeSet<PathBuf>,
+    ) {
+        for released in files_before.difference(files) {
+            self.tracked_credentials.extend(root.relative(released));
+        }
+        for path in files.iter().filter_map(|file| root.relative(file)) {
+            self.withheld.insert(path, Cover::Hidden);
+        }
     }
 
     /// Stops withholding a credential file.

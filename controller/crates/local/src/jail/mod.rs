@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use nix::unistd::Uid;
 use sandboxctl_layers::{Owners, Stack};
-use sandboxctl_sandbox::backend::{DEFAULT_PIDS, RUN, SandboxContext};
+use sandboxctl_sandbox::backend::{DEFAULT_PIDS, Mount, Owner, RUN, SandboxContext};
 use sandboxd_proto::{
     Result,
     daemon::{Ids, Jail, Node, Overlay, node::Kind},
@@ -63,6 +63,9 @@ impl Parts<'_> {
             Some(image) => image_root::daemon_command(self, image),
             None => spec.daemon_command(&self.sandbox.id),
         };
+        if image.is_none() {
+            argv.push("--host-programs".into());
+        }
         if self.needs_user_path() {
             argv.push("--user-path".into());
         }
@@ -95,13 +98,17 @@ impl Parts<'_> {
     /// Whether commands can install programs only in their home directory. A PATH that the operator chose stays as it is.
     fn needs_user_path(&self) -> bool {
         let spec = &self.sandbox.spec;
-        let toolchains_path = self.settings.toolchains.as_ref().and_then(Toolchains::path);
-        if spec.env.get("PATH") != toolchains_path.as_ref() {
+        if spec.path_template().is_none() && spec.env.get("PATH") != self.toolchains_path().as_ref()
+        {
             return false;
         }
         let is_root = spec.user.as_deref().is_none_or(is_root);
         let image = self.settings.image.as_ref();
         image.is_none_or(|image| image.read_only_root || !is_root)
+    }
+
+    fn toolchains_path(&self) -> Option<String> {
+        self.settings.toolchains.as_ref().and_then(Toolchains::path)
     }
 
     fn has_overlay(&self) -> bool {
@@ -123,7 +130,10 @@ impl Parts<'_> {
             Some(image) => image_root::default_environment(self, image),
             None => host_root::default_environment(self),
         };
-        env.extend(self.sandbox.spec.env.clone());
+        if let Some(path) = self.toolchains_path() {
+            env.insert("PATH".into(), path);
+        }
+        env.extend(self.sandbox.spec.daemon_env());
         env
     }
 
@@ -147,6 +157,17 @@ impl Parts<'_> {
         for share in other_shares {
             nodes.push(bind_share(share)?);
         }
+        let spec = &self.sandbox.spec;
+        if let Some(mount) = &spec.mount
+            && let Some(git_dir) = spec.main_git_dir()
+        {
+            nodes.push(bind(
+                git_dir,
+                git_dir,
+                Access::ReadOnly,
+                self.mapped_owner(mount),
+            ));
+        }
         for cgroup in self.cgroups {
             nodes.push(bind_read_only(&cgroup.directory, &cgroup.mount_point));
         }
@@ -155,14 +176,19 @@ impl Parts<'_> {
         Ok(nodes)
     }
 
+    /// A sandbox never runs as root, so root's files are ID-mapped. Under root, an image's users are no one's either.
+    fn mapped_owner(&self, mount: &Mount) -> Option<Owner> {
+        let has_image = self.settings.image.is_some();
+        let is_mapped = mount.owner.uid == 0 || (has_image && Uid::effective().is_root());
+        is_mapped.then_some(mount.owner)
+    }
+
     fn workspace_nodes(&self) -> Result<Vec<Node>> {
         let spec = &self.sandbox.spec;
         let has_image = self.settings.image.is_some();
         let mut nodes = Vec::new();
         if let Some(mount) = &spec.mount {
-            // A sandbox never runs as root, so root's files are ID-mapped. Under root, an image's users are no one's either.
-            let is_mapped = mount.owner.uid == 0 || (has_image && Uid::effective().is_root());
-            let mapped_owner = is_mapped.then_some(mount.owner);
+            let mapped_owner = self.mapped_owner(mount);
             nodes.push(bind(
                 &mount.path,
                 &spec.workspace,

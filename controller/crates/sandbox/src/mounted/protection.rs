@@ -31,7 +31,10 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::tracker::{MountChanges, Tracker};
+use super::{
+    main_git_dir::GitDirTracker,
+    tracker::{MountChanges, Tracker},
+};
 use crate::{Clock, Daemon, Sandbox, with_timeout};
 
 /// The pause between updates while the directory keeps changing, so that a build's events are read in batches.
@@ -48,13 +51,17 @@ pub(crate) struct MountState {
     session: Arc<tokio::sync::Mutex<Option<Session>>>,
     rules: Mutex<Option<Arc<Rules>>>,
     withheld: Mutex<BTreeMap<PathBuf, Cover>>,
+    /// Absolute paths in the repository of a linked worktree.
+    withheld_in_git_dir: Mutex<Vec<PathBuf>>,
 }
 
 /// The protection of the directory during one connection to a daemon.
 struct Session {
     connection: Weak<HelloResponse>,
     tracker: Tracker,
-    /// Ends the task that watches the directory's changes.
+    /// Present if the directory is a linked worktree whose repository the sandbox sees.
+    git_dir: Option<GitDirTracker>,
+    /// Ends the tasks that watch the directory's changes.
     _stop_watching: DropGuard,
 }
 
@@ -77,6 +84,13 @@ impl Sandbox {
     /// The files of the mounted directory that the sandbox cannot read, or reads only without their credentials.
     pub(crate) fn withheld(&self) -> BTreeMap<PathBuf, Cover> {
         lock(&self.mount_state.withheld).clone()
+    }
+
+    /// The paths of [`Self::withheld`], followed by the absolute paths that are withheld in a linked worktree's repository.
+    pub(crate) fn withheld_paths(&self) -> Vec<PathBuf> {
+        let mut paths: Vec<_> = lock(&self.mount_state.withheld).keys().cloned().collect();
+        paths.extend_from_slice(&lock(&self.mount_state.withheld_in_git_dir));
+        paths
     }
 
     /// Whether the sandbox has only a stand-in for the file at this absolute path.
@@ -118,14 +132,23 @@ impl Sandbox {
     /// Scans the directory, and starts the task that watches it.
     async fn start_session(self: &Arc<Self>, directory: &Path, daemon: &Daemon) -> Result<Session> {
         let directory = directory.to_owned();
-        let tracker = blocking(move || Tracker::start(&directory)).await?;
+        let git_dir = self.spec.machine.main_git_dir().map(Path::to_owned);
+        let scan = move || {
+            let git_dir = git_dir.map(|git_dir| GitDirTracker::start(&git_dir, &directory));
+            Ok((Tracker::start(&directory)?, git_dir.transpose()?))
+        };
+        let (tracker, git_dir) = blocking(scan).await?;
         let stop = self.removed.child_token();
-        if let Some(signal) = tracker.survey.change_signal() {
-            tokio::spawn(self.clone().watch_changes(signal, stop.clone()));
+        let git_dir_tracker = git_dir.as_ref().map(|git_dir| &git_dir.tracker);
+        for watched in git_dir_tracker.into_iter().chain([&tracker]) {
+            if let Some(signal) = watched.survey.change_signal() {
+                tokio::spawn(self.clone().watch_changes(signal, stop.clone()));
+            }
         }
         Ok(Session {
             connection: Arc::downgrade(&daemon.facts),
             tracker,
+            git_dir,
             _stop_watching: stop.drop_guard(),
         })
     }
@@ -133,6 +156,23 @@ impl Sandbox {
     /// Feeds the directory's pending changes to the tracker. A small backlog is handled on this thread, since moving to
     /// another would take longer than the work.
     async fn read_changes(&self, mut session: SessionLock) -> Result<SessionLock> {
+        if let Some(Session {
+            tracker,
+            git_dir: Some(git_dir),
+            ..
+        }) = session.as_mut()
+            && git_dir.has_changed()
+        {
+            tracker.is_pending = true;
+            let update = |current: &mut Session| {
+                current
+                    .git_dir
+                    .as_mut()
+                    .map(GitDirTracker::update)
+                    .transpose()
+            };
+            (session, _) = with_session(session, update).await?;
+        }
         let Some(Session { tracker, .. }) = session.as_mut() else {
             return Ok(session);
         };
@@ -159,6 +199,9 @@ impl Sandbox {
         shared: &[PathBuf],
     ) -> Result<Vec<PathBuf>> {
         let (mut session, changes) = replan(session, daemon, shared.to_vec()).await?;
+        if self.spec.machine.main_git_dir().is_some() {
+            session = self.protect_git_dir(session, shared.to_vec()).await?;
+        }
         let Some(Session { tracker, .. }) = session.as_mut() else {
             return Ok(Vec::new());
         };
@@ -182,6 +225,38 @@ impl Sandbox {
         let withheld = tracker.plan.withheld.keys();
         let newly_withheld = withheld.filter(|path| !before.contains_key(*path));
         Ok(newly_withheld.cloned().collect())
+    }
+
+    /// Makes and enforces a new plan for the repository of a linked worktree. Call this once the worktree has its own.
+    async fn protect_git_dir(
+        &self,
+        session: SessionLock,
+        shared: Vec<PathBuf>,
+    ) -> Result<SessionLock> {
+        let replan = move |current: &mut Session| match &mut current.git_dir {
+            Some(git_dir) => git_dir.replan(&current.tracker, &shared).map(Some),
+            None => Ok(None),
+        };
+        let (mut session, changes) = with_session(session, replan).await?;
+        if let Some(changes) = changes
+            && let Some(Session {
+                git_dir: Some(git_dir),
+                ..
+            }) = session.as_mut()
+        {
+            if !changes.steps.is_empty() {
+                let path = &git_dir.tracker.survey.root.path;
+                let plan = ProtectPlan {
+                    workspace: path.to_string_lossy().into_owned(),
+                    paths: changes.steps.clone(),
+                    ..Default::default()
+                };
+                self.run_helper(plan).await?;
+            }
+            git_dir.tracker.commit(changes);
+            *lock(&self.mount_state.withheld_in_git_dir) = git_dir.withheld_files();
+        }
+        Ok(session)
     }
 
     async fn run_helper(&self, plan: ProtectPlan) -> Result<()> {
@@ -302,16 +377,23 @@ async fn replan(
     .await
 }
 
-/// Runs blocking work on the tracker. The work keeps the lock, so it runs to its end even if the caller is cancelled.
 async fn with_tracker<T: Send + 'static>(
-    mut session: SessionLock,
+    session: SessionLock,
     work: impl FnOnce(&mut Tracker) -> Result<T> + Send + 'static,
+) -> Result<(SessionLock, T)> {
+    with_session(session, |current| work(&mut current.tracker)).await
+}
+
+/// Runs blocking work on the session. The work keeps the lock, so it runs to its end even if the caller is cancelled.
+async fn with_session<T: Send + 'static>(
+    mut session: SessionLock,
+    work: impl FnOnce(&mut Session) -> Result<T> + Send + 'static,
 ) -> Result<(SessionLock, T)> {
     blocking(move || {
         let current = session.as_mut().ok_or_else(|| {
             Reason::Internal.because("the mounted directory has not been scanned")
         })?;
-        let outcome = work(&mut current.tracker)?;
+        let outcome = work(current)?;
         Ok((session, outcome))
     })
     .await

@@ -193,7 +193,7 @@ impl Tracker {
 
     /// Carries each cover over to `plan` for as long as its file exists, whatever the sandbox has done to hide that file
     /// from the survey.
-    fn keep_covers(&self, plan: &mut Plan) {
+    pub(super) fn keep_covers(&self, plan: &mut Plan) {
         for (path, cover) in &self.plan.withheld {
             if self.may_be_mounted_file(path) && !plan.tracked_credentials.contains(path) {
                 plan.withheld

@@ -21,7 +21,7 @@ struct RequiredProgram {
 const MARKITDOWN: RequiredProgram = RequiredProgram {
     name: "markitdown",
     key: "documents",
-    hint: "use the image of `sandboxctl image build documents`, or install markitdown[pdf,docx,xlsx,pptx] with pip and add sandbox.toolchains = [\"python\"]",
+    hint: "use the image of `sandboxctl image build documents`, or install markitdown[pdf,docx,xlsx,pptx] with pip and add --toolchain python, or sandbox.toolchains = [\"python\"] to the profile",
 };
 const CHROMIUM: RequiredProgram = RequiredProgram {
     name: "chromium",
