@@ -97,7 +97,7 @@ impl Controller {
             let blame = |failure| origins.locate_error("skills", failure);
             self.corpora.check(&skills.paths).map_err(blame)?;
             for failure in Skill::check_all(&skills.paths).map_err(blame)? {
-                tracing::warn!("a skill is left out: {}; {}", failure.message, failure.hint);
+                tracing::warn!("a skill is left out: {}", failure.message);
             }
         }
         if spec.tools.options.tools.is_empty() {
