@@ -246,6 +246,7 @@ impl DaemonService for DaemonControl {
         Ok(Response::new(HelloResponse {
             protocol_version: PROTOCOL_VERSION,
             has_file_options: true,
+            has_edit_changes: true,
             guards_workspace: self.guards_workspace,
             user: context.user.label(),
             workdir: context.workdir.to_string_lossy().into_owned(),

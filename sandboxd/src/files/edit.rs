@@ -1,49 +1,58 @@
 //! Replaces text in a file, and leaves every other byte as it was.
 
-use std::{
-    borrow::Cow,
-    io::{Read, Write},
-    path::Path,
-};
+use std::{borrow::Cow, io::Write, ops::ControlFlow, path::Path};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16LE};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    daemon::{EditRequest, Edited, Hunk, NoMatch, SeveralMatches, edit_response::Outcome},
+    daemon::{
+        EditRequest, Edited, Hunk, NoMatch, SeveralMatches, TextChange, edit_response::Outcome,
+    },
 };
 use sha2::{Digest, Sha256};
 
 use super::{
     MAX_EDIT_BYTES,
     acting_user::ActingUser,
-    excerpts::{self, Hunks},
-    io_failure, open,
+    closest,
+    content::{Text, load},
+    excerpts::{self, Hunks, MAX_CLOSEST_BYTES},
+    io_failure,
+    regions::{self, Region},
     replace::{Draft, PathLock, check_hash, locate_as},
-    splice::Search,
+    splice::{Search, Splice},
 };
 use crate::memory;
 
 const MAX_LISTED_MATCHES: usize = 20;
-/// An edit's peak memory use as a multiple of the file's size, with a margin.
-const MEMORY_FACTOR: u64 = 8;
+const MAX_CHANGES: usize = 100;
+/// With several changes, the place of every replacement is kept in memory until the last change has been made.
+const MAX_TRACKED_REPLACEMENTS: u64 = 100_000;
 
 pub(super) fn edit(request: &EditRequest, user: &ActingUser<'_>) -> Result<Outcome> {
-    if request.old_text.is_empty() {
-        return Err(Reason::InvalidInput.because("the text to replace is empty"));
-    }
+    let changes = requested_changes(request)?;
     let target = request.target.clone().unwrap_or_default();
     let path = locate_as(&target, user)?;
     let locked = PathLock::acquire(&path);
     let raw = load(&path)?;
     check_hash(&target, || Ok(hex::encode(Sha256::digest(&raw))))?;
-    let file = Text::decode(&raw, &path)?;
-    let search = Search::new(&file.content, &request.old_text);
-    if let Some(outcome) = check_matches(&search, &file, request) {
-        return Ok(outcome);
+    let mut file = Text::decode(&raw, &path)?;
+    let spells_out_cr =
+        |change: &TextChange| change.old_text.contains('\r') || change.new_text.contains('\r');
+    if !changes.iter().any(spells_out_cr) {
+        file.convert_cr_endings();
     }
-    reject_match_inside_character(&search, &file, request, &path)?;
-    let replacements = search.matches().count() as u64;
-    let (content, hunks) = apply(&search, &file, request, &path)?;
+    let applied = match &changes[..] {
+        [only] => apply_one(&file, only, &path)?,
+        several => apply_several(&file, several, &path)?,
+    };
+    let Applied {
+        content,
+        hunks,
+        replacements,
+    } = match applied {
+        ControlFlow::Continue(applied) => applied,
+        ControlFlow::Break(mismatch) => return Ok(mismatch),
+    };
     let content = file.encode(content);
     let not_shown = hunks.not_shown;
     let hunks = hunks.finish(&file.content);
@@ -86,67 +95,229 @@ pub(super) fn edit(request: &EditRequest, user: &ActingUser<'_>) -> Result<Outco
     }))
 }
 
-/// In an unknown multi-byte encoding, a byte that looks like ASCII may be the second half of a character.
-fn reject_match_inside_character(
-    search: &Search<'_>,
-    file: &Text<'_>,
-    request: &EditRequest,
-    path: &Path,
-) -> Result<()> {
-    let follows_non_ascii = |start| {
-        file.content[..search.content_offset(start)]
-            .last()
-            .is_some_and(|byte| !byte.is_ascii())
+fn requested_changes(request: &EditRequest) -> Result<Cow<'_, [TextChange]>> {
+    let single = TextChange {
+        old_text: request.old_text.clone(),
+        new_text: request.new_text.clone(),
+        replace_all: request.replace_all,
     };
-    if file.malformed
-        && request.old_text.starts_with(|first| first >= '0')
-        && search.matches().any(follows_non_ascii)
-    {
+    let changes = if request.changes.is_empty() {
+        Cow::Owned(vec![single])
+    } else if single == TextChange::default() {
+        Cow::Borrowed(&request.changes[..])
+    } else {
         return Err(Reason::InvalidInput
-            .because(format!(
-                "{} is not UTF-8, and a match may start in the middle of one of its characters",
-                path.display()
-            ))
-            .hint("start the text earlier or later, or convert the file first, as with iconv"));
+            .because("the request has both a list of changes and a change outside it")
+            .hint("put every change in the list"));
+    };
+    if changes.len() > MAX_CHANGES {
+        return Err(Reason::LimitExceeded
+            .because(format!("an edit takes at most {MAX_CHANGES} changes"))
+            .hint("split them over several calls"));
     }
-    Ok(())
+    if changes.iter().any(|change| change.old_text.is_empty()) {
+        return Err(Reason::InvalidInput.because("the text to replace is empty"));
+    }
+    Ok(changes)
 }
 
-/// Returns the content with every match replaced, and the hunks that show the change.
-fn apply(
-    search: &Search<'_>,
+/// A file's new content, which has not been written.
+struct Applied {
+    content: Vec<u8>,
+    hunks: Hunks,
+    replacements: u64,
+}
+
+/// Breaks with the outcome to report if the text is missing or ambiguous.
+fn apply_one(
     file: &Text<'_>,
-    request: &EditRequest,
+    change: &TextChange,
     path: &Path,
-) -> Result<(Vec<u8>, Hunks)> {
-    let max_size = (2 * MAX_EDIT_BYTES).min(memory::limit() / 4);
-    let mut content = Vec::with_capacity(file.content.len());
-    let mut copied = 0;
+) -> Result<ControlFlow<Outcome, Applied>> {
+    let step = Step::new(&file.content, file.malformed, change, path);
+    if let Some(mismatch) = step.check_matches(0) {
+        return Ok(ControlFlow::Break(mismatch));
+    }
     let mut hunks = Hunks::default();
-    for splice in search.splices(&request.new_text) {
-        if file.malformed && !splice.bytes.is_ascii() {
-            return Err(Reason::InvalidInput
-                .because(format!(
-                    "{} is not UTF-8, so only ASCII text can be put in it",
-                    path.display()
-                ))
-                .hint("convert it first, as with `iconv -f latin1 -t utf-8`, or keep to ASCII"));
+    let content = step.replace(|splice, _| hunks.add(&file.content, splice))?;
+    Ok(ControlFlow::Continue(Applied {
+        content,
+        hunks,
+        replacements: step.search.matches().count() as u64,
+    }))
+}
+
+/// Like [`apply_one`], for changes that each apply to the result of the one before.
+fn apply_several(
+    file: &Text<'_>,
+    changes: &[TextChange],
+    path: &Path,
+) -> Result<ControlFlow<Outcome, Applied>> {
+    let mut content = Cow::Borrowed(&*file.content);
+    let mut changed = Vec::new();
+    let mut replacements = 0;
+    for (index, change) in changes.iter().enumerate() {
+        let name_change = |failure: Failure| Failure {
+            message: format!(
+                "change {} of {}: {}",
+                index + 1,
+                changes.len(),
+                failure.message
+            ),
+            ..failure
+        };
+        let step = Step::new(&content, file.malformed, change, path);
+        if let Some(mismatch) = step.check_matches(index as u32) {
+            return Ok(ControlFlow::Break(mismatch));
         }
-        content.extend_from_slice(&file.content[copied..splice.range.start]);
-        content.extend_from_slice(&splice.bytes);
-        copied = splice.range.end;
-        if content.len() as u64 > max_size {
-            return Err(Reason::LimitExceeded
+        replacements += step.search.matches().count() as u64;
+        if replacements > MAX_TRACKED_REPLACEMENTS {
+            let failure = Reason::LimitExceeded
                 .because(format!(
-                    "{} would grow too large to hold in memory",
-                    path.display()
+                    "the changes make more than {MAX_TRACKED_REPLACEMENTS} replacements"
                 ))
-                .hint("use a command that streams"));
+                .hint("make this change in a call of its own");
+            return Err(name_change(failure));
         }
+        let mut replaced = Vec::new();
+        let next = step.replace(|splice, new_start| {
+            replaced.push(Region {
+                new: new_start..new_start + splice.bytes.len(),
+                old: splice.range,
+            });
+        });
+        content = Cow::Owned(next.map_err(name_change)?);
+        changed = regions::compose(changed, replaced);
+    }
+    let mut hunks = Hunks::default();
+    for region in changed {
+        let splice = Splice {
+            range: region.old,
+            bytes: content[region.new].to_vec(),
+        };
         hunks.add(&file.content, splice);
     }
-    content.extend_from_slice(&file.content[copied..]);
-    Ok((content, hunks))
+    Ok(ControlFlow::Continue(Applied {
+        content: content.into_owned(),
+        hunks,
+        replacements,
+    }))
+}
+
+/// One change, and the content that it applies to.
+struct Step<'a> {
+    content: &'a [u8],
+    /// Whether the content is not UTF-8.
+    malformed: bool,
+    change: &'a TextChange,
+    path: &'a Path,
+    search: Search<'a>,
+}
+
+impl<'a> Step<'a> {
+    fn new(content: &'a [u8], malformed: bool, change: &'a TextChange, path: &'a Path) -> Self {
+        Self {
+            content,
+            malformed,
+            change,
+            path,
+            search: Search::new(content, &change.old_text),
+        }
+    }
+
+    /// Returns the outcome to report if the text is missing or ambiguous, and `None` if the change can go ahead.
+    fn check_matches(&self, index: u32) -> Option<Outcome> {
+        let search = &self.search;
+        let mut starts: Vec<_> = search.matches().take(MAX_LISTED_MATCHES).collect();
+        match starts[..] {
+            [] => return Some(Outcome::NoMatch(self.no_match(index))),
+            _ if self.change.replace_all => return None,
+            [only] => starts.push(search.overlapping(only)?),
+            _ => {}
+        }
+        Some(Outcome::SeveralMatches(SeveralMatches {
+            count: search.matches().count().max(2) as u64,
+            matches: excerpts::lines_at(
+                self.content,
+                starts.into_iter().map(|start| search.content_offset(start)),
+            ),
+            change: index,
+        }))
+    }
+
+    fn no_match(&self, index: u32) -> NoMatch {
+        let mut no_match = NoMatch {
+            malformed: self.malformed,
+            binary: self.content.contains(&0),
+            change: index,
+            ..NoMatch::default()
+        };
+        if let Some(closest) = closest::find(self.content, &self.change.old_text) {
+            no_match.closest = Some(excerpts::lines_around(self.content, &closest.range));
+            if closest.is_aligned && closest.range.len() <= MAX_CLOSEST_BYTES {
+                no_match.counterpart = Some(excerpts::exactly(self.content, closest.range));
+            }
+        }
+        no_match
+    }
+
+    /// In an unknown multi-byte encoding, a byte that looks like ASCII may be the second half of a character.
+    fn reject_match_inside_character(&self) -> Result<()> {
+        let follows_non_ascii = |start| {
+            self.content[..self.search.content_offset(start)]
+                .last()
+                .is_some_and(|byte| !byte.is_ascii())
+        };
+        if self.malformed
+            && self.change.old_text.starts_with(|first| first >= '0')
+            && self.search.matches().any(follows_non_ascii)
+        {
+            return Err(Reason::InvalidInput
+                .because(format!(
+                    "{} is not UTF-8, and a match may start in the middle of one of its characters",
+                    self.path.display()
+                ))
+                .hint(
+                    "start the text earlier or later, or convert the file first, as with iconv",
+                ));
+        }
+        Ok(())
+    }
+
+    /// Returns the content with every match replaced. `on_splice` gets each splice, and its offset in the new content.
+    fn replace(&self, mut on_splice: impl FnMut(Splice, usize)) -> Result<Vec<u8>> {
+        self.reject_match_inside_character()?;
+        let max_size = (2 * MAX_EDIT_BYTES).min(memory::limit() / 4);
+        let mut content = Vec::with_capacity(self.content.len());
+        let mut copied = 0;
+        for splice in self.search.splices(&self.change.new_text) {
+            if self.malformed && !splice.bytes.is_ascii() {
+                return Err(Reason::InvalidInput
+                    .because(format!(
+                        "{} is not UTF-8, so only ASCII text can be put in it",
+                        self.path.display()
+                    ))
+                    .hint(
+                        "convert it first, as with `iconv -f latin1 -t utf-8`, or keep to ASCII",
+                    ));
+            }
+            content.extend_from_slice(&self.content[copied..splice.range.start]);
+            let new_start = content.len();
+            content.extend_from_slice(&splice.bytes);
+            copied = splice.range.end;
+            if content.len() as u64 > max_size {
+                return Err(Reason::LimitExceeded
+                    .because(format!(
+                        "{} would grow too large to hold in memory",
+                        self.path.display()
+                    ))
+                    .hint("use a command that streams"));
+            }
+            on_splice(splice, new_start);
+        }
+        content.extend_from_slice(&self.content[copied..]);
+        Ok(content)
+    }
 }
 
 /// Hashes the text around the matches, so that an edit can check that it still changes what its dry run showed.
@@ -158,120 +329,4 @@ fn hash_places(replacements: u64, hunks: &[Hunk]) -> String {
         }
     }
     hex::encode(hash.finalize())
-}
-
-/// Returns the outcome to report if the text is missing or ambiguous, and `None` if the edit can go ahead.
-fn check_matches(search: &Search<'_>, file: &Text<'_>, request: &EditRequest) -> Option<Outcome> {
-    let mut starts: Vec<_> = search.matches().take(MAX_LISTED_MATCHES).collect();
-    match starts[..] {
-        [] => {
-            let closest = excerpts::closest(&file.content, &request.old_text);
-            return Some(Outcome::NoMatch(NoMatch {
-                closest,
-                malformed: file.malformed,
-            }));
-        }
-        _ if request.replace_all => return None,
-        [only] => starts.push(search.overlapping(only)?),
-        _ => {}
-    }
-    Some(Outcome::SeveralMatches(SeveralMatches {
-        count: search.matches().count().max(2) as u64,
-        matches: excerpts::lines_at(
-            &file.content,
-            starts.into_iter().map(|start| search.content_offset(start)),
-        ),
-    }))
-}
-
-/// Reads a whole file for editing, within the size and memory limits.
-pub(crate) fn load(path: &Path) -> Result<Vec<u8>> {
-    let file = open(path)?;
-    let size = file.metadata().map_err(io_failure("read", path))?.len();
-    if size > MAX_EDIT_BYTES {
-        return Err(too_large(path));
-    }
-    if size > memory::limit() / MEMORY_FACTOR {
-        return Err(Reason::LimitExceeded
-            .because(format!(
-                "{} is too large to edit within the sandbox's memory limit",
-                path.display()
-            ))
-            .hint("change it with a command that streams, such as sed"));
-    }
-    let mut raw = Vec::with_capacity(size as usize + 1);
-    file.take(MAX_EDIT_BYTES + 1)
-        .read_to_end(&mut raw)
-        .map_err(io_failure("read", path))?;
-    // The file may have grown since its size was read.
-    if raw.len() as u64 > MAX_EDIT_BYTES {
-        return Err(too_large(path));
-    }
-    Ok(raw)
-}
-
-fn too_large(path: &Path) -> Failure {
-    Reason::LimitExceeded
-        .because(format!(
-            "{} is larger than the {} MiB that an edit takes",
-            path.display(),
-            MAX_EDIT_BYTES >> 20
-        ))
-        .hint("change it with a command that streams, such as sed")
-}
-
-/// A file's content without its byte-order mark. UTF-16 is turned into UTF-8, and any other bytes stay as they are.
-pub(crate) struct Text<'a> {
-    bom: &'a [u8],
-    encoding: &'static Encoding,
-    pub content: Cow<'a, [u8]>,
-    malformed: bool,
-}
-
-impl<'a> Text<'a> {
-    pub(crate) fn decode(raw: &'a [u8], path: &Path) -> Result<Self> {
-        let (encoding, length) = Encoding::for_bom(raw).unwrap_or((UTF_8, 0));
-        let (bom, body) = raw.split_at(length);
-        if encoding == UTF_8 {
-            return Ok(Self {
-                bom,
-                encoding,
-                content: body.into(),
-                malformed: str::from_utf8(body).is_err(),
-            });
-        }
-        let text = encoding
-            .decode_without_bom_handling_and_without_replacement(body)
-            .ok_or_else(|| {
-                Reason::InvalidInput
-                    .because(format!(
-                        "{} starts as {} but is not valid in it",
-                        path.display(),
-                        encoding.name()
-                    ))
-                    .hint("convert it first, as with iconv")
-            })?;
-        Ok(Self {
-            bom,
-            encoding,
-            content: text.into_owned().into_bytes().into(),
-            malformed: false,
-        })
-    }
-
-    pub(crate) fn encode(&self, mut content: Vec<u8>) -> Vec<u8> {
-        if self.encoding != UTF_8 {
-            let to_bytes = if self.encoding == UTF_16LE {
-                u16::to_le_bytes
-            } else {
-                u16::to_be_bytes
-            };
-            content = String::from_utf8_lossy(&content)
-                .encode_utf16()
-                .flat_map(to_bytes)
-                .collect();
-        }
-        content.splice(..0, self.bom.iter().copied());
-        content
-    }
 }

@@ -1,6 +1,6 @@
 //! Picks the parts of a file that explain an edit: what changed, what matched, or what came closest.
 
-use std::{collections::VecDeque, ops::Range};
+use std::ops::Range;
 
 use sandboxd_proto::daemon::{Excerpt, Hunk};
 
@@ -11,7 +11,7 @@ const CONTEXT_LINES: usize = 3;
 const CONTEXT_BYTES: usize = 600;
 /// The maximum size of all hunks together.
 const MAX_HUNK_BYTES: usize = 1 << 20;
-const MAX_CLOSEST_BYTES: usize = 8000;
+pub(super) const MAX_CLOSEST_BYTES: usize = 8000;
 
 /// Collects splices, which must arrive in order, into hunks.
 #[derive(Default)]
@@ -85,64 +85,15 @@ pub(super) fn lines_at(content: &[u8], starts: impl Iterator<Item = usize>) -> V
     excerpts
 }
 
-/// Returns the lines most similar to `needle`, if any share half of its trigrams. Ignores case and white space.
-pub(super) fn closest(content: &[u8], needle: &str) -> Option<Excerpt> {
-    // A window as long as `needle` slides over the content. For each trigram, this counts how many the window lacks.
-    let mut missing = vec![0_i32; 1 << 16];
-    let mut size = 0;
-    for (trigram, _) in trigrams(needle.as_bytes()) {
-        missing[trigram] += 1;
-        size += 1;
-    }
-    let mut window: VecDeque<(usize, Range<usize>)> = VecDeque::new();
-    let mut shared = 0;
-    let mut best_shared = 0;
-    let mut best = 0..0;
-    for (trigram, span) in trigrams(content) {
-        let end = span.end;
-        shared += usize::from(missing[trigram] > 0);
-        missing[trigram] -= 1;
-        window.push_back((trigram, span));
-        if window.len() > size {
-            let (oldest, _) = window.pop_front()?;
-            missing[oldest] += 1;
-            shared -= usize::from(missing[oldest] > 0);
-        }
-        if shared > best_shared {
-            let (_, first) = window.front()?;
-            best_shared = shared;
-            best = first.start..end;
-        }
-    }
-    if best_shared == 0 || best_shared * 2 < size {
-        return None;
-    }
-    let end = best.end.min(best.start + MAX_CLOSEST_BYTES);
-    let span = expand_to_lines(content, best.start..end, 1);
-    Some(excerpt(
-        1 + count_newlines(&content[..span.start]),
-        &content[span],
-    ))
+/// Returns the lines of `range`, with one more on each side.
+pub(super) fn lines_around(content: &[u8], range: &Range<usize>) -> Excerpt {
+    let end = range.end.min(range.start + MAX_CLOSEST_BYTES);
+    exactly(content, expand_to_lines(content, range.start..end, 1))
 }
 
-/// Yields a 16-bit hash and the span of every three consecutive bytes, skipping white space.
-fn trigrams(text: &[u8]) -> impl Iterator<Item = (usize, Range<usize>)> {
-    let mut trigram = 0_u32;
-    let mut starts = [0; 2];
-    let visible = text
-        .iter()
-        .enumerate()
-        .filter(|(_, byte)| !byte.is_ascii_whitespace());
-    let hashed = visible.map(move |(index, byte)| {
-        trigram = (trigram << 8 | u32::from(byte.to_ascii_lowercase())) & 0x00ff_ffff;
-        let start = starts[0];
-        starts = [starts[1], index];
-        (
-            (trigram.wrapping_mul(0x9e37_79b1) >> 16) as usize,
-            start..index + 1,
-        )
-    });
-    hashed.skip(2)
+/// Returns the text of `range`, with the number of the line that it starts in.
+pub(super) fn exactly(content: &[u8], range: Range<usize>) -> Excerpt {
+    excerpt(1 + count_newlines(&content[..range.start]), &content[range])
 }
 
 /// Grows a range to whole lines, and by `lines` more on each side, as far as `CONTEXT_BYTES` allows.
@@ -178,18 +129,6 @@ fn excerpt(line: u64, text: &[u8]) -> Excerpt {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_closest_place_is_found_despite_indentation_and_a_typo() {
-        let content = "use a;\n\n\nfn first() {}\n\nfn second() {\n\tlet total = price * count;\n}\n\nfn third() {}\n";
-        let found = closest(content.as_bytes(), "    let totl = price * count;").unwrap();
-        assert_eq!(
-            (found.line, found.text.as_str()),
-            (6, "fn second() {\n\tlet total = price * count;\n}\n")
-        );
-        assert_eq!(closest(content.as_bytes(), "nothing like it at all"), None);
-        assert_eq!(closest(content.as_bytes(), "?"), None);
-    }
 
     #[test]
     fn later_hunks_count_the_lines_that_earlier_ones_added() {

@@ -2,13 +2,17 @@
 //!
 //! Every change goes through [`replace`], on a path whose symlinks [`resolve`] has resolved. An [`edit`] computes the
 //! new bytes with [`splice`], and uses [`excerpts`] to show the change or explain why there was none.
+//! [`regions`] merges several changes into one diff, and [`closest`] finds what a text without a match may have meant.
 
 mod acting_user;
 mod archive;
+mod closest;
+mod content;
 mod edit;
 mod excerpts;
 mod list;
 mod many;
+mod regions;
 mod replace;
 pub(crate) mod resolve;
 mod service;
@@ -21,9 +25,9 @@ use rustix::fs::{Mode, OFlags};
 use sandboxd_proto::{Detail, Failure, Reason, Result};
 
 pub(crate) use self::{
-    edit::{Text, load},
+    content::{Text, load},
     replace::{Draft, PathLock, check_hash, copy_hashed, locate},
-    text::is_malformed,
+    text::{has_cr_endings, is_malformed, utf32_name},
 };
 use crate::setup::DaemonContext;
 

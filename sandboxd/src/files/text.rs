@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
+    io::{self, Read, Seek},
     path::Path,
 };
 
@@ -25,13 +25,20 @@ pub(super) fn read(
     let mut file = open(path)?;
     let size = file.metadata().map_err(io_failure("read", path))?.len();
     let mut chunk = next_chunk(&mut file).map_err(io_failure("read", path))?;
+    let utf32 = utf32_name(&chunk);
     let encoding = Encoding::for_bom(&chunk).map_or(UTF_8, |(encoding, _)| encoding);
     let image_type = image_type(&chunk);
-    let binary = image_type.is_some() || (encoding == UTF_8 && chunk.contains(&0));
+    let binary =
+        image_type.is_some() || utf32.is_some() || (encoding == UTF_8 && chunk.contains(&0));
+    let converted_cr = request.convert_cr
+        && !binary
+        && size <= MAX_EDIT_BYTES
+        && file_has_cr_endings(&chunk, &mut file).map_err(io_failure("read", path))?;
     let mut summary = TextSummary {
-        encoding: encoding.name().into(),
+        encoding: utf32.unwrap_or(encoding.name()).into(),
         image_type: image_type.unwrap_or_default().into(),
-        byte_order_mark: Encoding::for_bom(&chunk).is_some(),
+        byte_order_mark: Encoding::for_bom(&chunk).is_some() || utf32.is_some(),
+        converted_cr,
         binary,
         size,
         ..TextSummary::default()
@@ -45,7 +52,10 @@ pub(super) fn read(
         hash.update(&chunk);
         bytes_read += chunk.len() as u64;
         if !binary {
-            let text = decode(&mut decoder, &chunk, &mut summary.malformed);
+            let mut text = decode(&mut decoder, &chunk, &mut summary.malformed);
+            if converted_cr {
+                text = text.replace('\r', "\n");
+            }
             let selected = selection.take(&text);
             if !selected.is_empty() {
                 replies.send(ReadTextResponse {
@@ -66,6 +76,42 @@ pub(super) fn read(
     replies.send(ReadTextResponse {
         event: Some(Event::Summary(summary)),
     })
+}
+
+/// Names the encoding if `start` has a byte-order mark of UTF-32. The little-endian one starts as that of UTF-16 does.
+pub(crate) fn utf32_name(start: &[u8]) -> Option<&'static str> {
+    match start {
+        [0xff, 0xfe, 0, 0, ..] => Some("UTF-32LE"),
+        [0, 0, 0xfe, 0xff, ..] => Some("UTF-32BE"),
+        _ => None,
+    }
+}
+
+/// Whether the lines of a text end in CR. Where there is any LF, a CR is more likely to redraw a line than to end it.
+pub(crate) fn has_cr_endings(text: &[u8]) -> bool {
+    memchr::memchr(b'\n', text).is_none() && memchr::memchr(b'\r', text).is_some()
+}
+
+/// Like [`has_cr_endings`], for a file whose first chunk has been read. Leaves the file's position as it was.
+fn file_has_cr_endings(first_chunk: &[u8], file: &mut File) -> io::Result<bool> {
+    let mut decoder = UTF_8.new_decoder();
+    let first_text = decode(&mut decoder, first_chunk, &mut false);
+    if !has_cr_endings(first_text.as_bytes()) {
+        return Ok(false);
+    }
+    let position = file.stream_position()?;
+    let mut rest = Read::by_ref(file).take(MAX_EDIT_BYTES);
+    let has_lf = loop {
+        let chunk = next_chunk(&mut rest)?;
+        if chunk.is_empty() {
+            break false;
+        }
+        if decode(&mut decoder, &chunk, &mut false).contains('\n') {
+            break true;
+        }
+    };
+    file.seek(io::SeekFrom::Start(position))?;
+    Ok(!has_lf)
 }
 
 /// Whether a file holds bytes that are not valid in its encoding.

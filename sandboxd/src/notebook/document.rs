@@ -6,6 +6,8 @@ use sandboxd_proto::{Failure, Reason, Result, daemon};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::non_finite;
+
 pub(super) struct Document<'a> {
     pub text: &'a str,
     /// The list of cells, with its brackets.
@@ -77,16 +79,42 @@ pub(super) fn invalid(path: &Path, problem: &dyn fmt::Display) -> Failure {
 }
 
 pub(super) fn parse_objects(list: &str) -> Option<Vec<Object<'_>>> {
-    serde_json::from_str::<Vec<&RawValue>>(list)
-        .ok()?
+    parse_list(list)?
         .into_iter()
-        .map(|item| Object::parse(item.get()).ok())
+        .map(|item| Object::parse(item).ok())
         .collect()
+}
+
+/// Splits a JSON list into the text of its items.
+pub(super) fn parse_list(list: &str) -> Option<Vec<&str>> {
+    if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(list) {
+        return Some(items.into_iter().map(RawValue::get).collect());
+    }
+    let masked = non_finite::mask(list)?;
+    let items = serde_json::from_str::<Vec<&RawValue>>(&masked).ok()?;
+    let unmask = |item: &RawValue| non_finite::unmask(item.get(), &masked, list);
+    Some(items.into_iter().map(unmask).collect())
 }
 
 impl<'a> Object<'a> {
     pub(super) fn parse(text: &'a str) -> serde_json::Result<Self> {
-        serde_json::from_str(text).map(|object| Self { text, ..object })
+        let error = match serde_json::from_str(text) {
+            Ok(object) => return Ok(Self { text, ..object }),
+            Err(error) => error,
+        };
+        let masked = non_finite::mask(text).ok_or(error)?;
+        let object: Object<'_> = serde_json::from_str(&masked)?;
+        let members = object
+            .members
+            .into_iter()
+            .map(|(name, value)| (name, non_finite::unmask(value, &masked, text)))
+            .collect();
+        Ok(Self { text, members })
+    }
+
+    /// Returns a member that is an object.
+    pub(super) fn object(&self, key: &str) -> Option<Self> {
+        Self::parse(self.get(key)?).ok()
     }
 
     /// Of two members with one name, the last counts, as it does for Jupyter.

@@ -9,7 +9,7 @@ use sandboxd_proto::{
         edit_notebook_request::Cell as CellSelector,
     },
 };
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -301,10 +301,10 @@ impl Members {
 
 /// The length of the member `key` if it is a list or an object, and otherwise 0.
 fn count_items(cell: &Object<'_>, key: &str) -> u64 {
-    if let Some(items) = cell.value::<Vec<&RawValue>>(key) {
+    if let Some(items) = cell.get(key).and_then(document::parse_list) {
         return items.len() as u64;
     }
-    cell.value::<Object<'_>>(key)
+    cell.object(key)
         .map_or(0, |object| object.members.len() as u64)
 }
 

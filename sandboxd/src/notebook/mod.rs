@@ -1,11 +1,12 @@
 //! Reads and changes Jupyter notebooks.
 //!
 //! A [`document`] knows where each cell is in the file, so that an [`edit`] replaces one cell and rewrites nothing
-//! else. [`layout`] formats new JSON to match the rest of the file.
+//! else. [`layout`] formats new JSON to match the rest of the file. [`non_finite`] lets the parser accept `NaN`.
 
 mod document;
 mod edit;
 mod layout;
+mod non_finite;
 mod read;
 
 use sandboxd_proto::daemon::{notebook_service_server::NotebookService, *};

@@ -54,7 +54,7 @@ fn summarize(output: &Object<'_>) -> CellOutput {
             format!("{}: {}", output.text_of("ename"), output.text_of("evalue")),
         ),
         _ => {
-            let data = output.value::<Object<'_>>("data").unwrap_or_default();
+            let data = output.object("data").unwrap_or_default();
             (
                 Vec::from_iter(data.members.iter().map(|(name, _)| name.as_str())).join(", "),
                 data.text_of("text/plain"),

@@ -16,7 +16,7 @@ use grep_searcher::{
 };
 use rustix::{
     buffer::spare_capacity,
-    fs::{Mode, OFlags},
+    fs::{self, OFlags},
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -42,17 +42,42 @@ const MAX_BUFFER_BYTES: usize = 64 << 20;
 const LONG_LINE_WINDOW: usize = 500;
 const BYTES_BEFORE_MATCH: usize = 200;
 
+/// What a search returns for a file that matches.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Lines,
+    Path,
+    Count,
+}
+
+impl Mode {
+    fn of(request: &GrepRequest) -> Self {
+        if request.count_only {
+            Self::Count
+        } else if request.files_only {
+            Self::Path
+        } else {
+            Self::Lines
+        }
+    }
+}
+
 /// Hands out the walk's files in numbered batches.
 struct Batches<'a> {
     walk: Walk<'a>,
     next_number: usize,
+    /// How many more results the search needs. Only finished batches have been subtracted.
+    wanted: u64,
 }
 
 impl Batches<'_> {
-    /// Returns the next batch's number and files. There are no files once the walk has ended.
+    /// Returns the next batch's number and files. There are no files once the walk has ended, or enough is found.
     fn next(&mut self) -> (usize, Vec<PathBuf>) {
         let number = self.next_number;
         self.next_number += 1;
+        if self.wanted == 0 {
+            return (number, Vec::new());
+        }
         (number, self.walk.by_ref().take(BATCH_SIZE).collect())
     }
 }
@@ -84,6 +109,10 @@ pub(super) fn grep(
         batches: Mutex::new(Batches {
             walk,
             next_number: 0,
+            wanted: match request.stop_after {
+                0 => u64::MAX,
+                limit => limit,
+            },
         }),
         output: OrderedOutput::new(replies),
     };
@@ -132,26 +161,39 @@ impl Grep<'_> {
     fn run_worker(&self, matcher: &RegexMatcher) {
         let mut searcher = FileSearcher::new(self.request);
         loop {
-            let (batch, files) = lock(&self.batches).next();
+            let mut batches = lock(&self.batches);
+            let (batch, files) = batches.next();
+            // Every finished batch comes before this one, so its results count towards the limit.
+            let wanted = batches.wanted;
+            drop(batches);
+            let mut found = 0;
             let mut results = Results::default();
             for path in &files {
+                if found >= wanted {
+                    break;
+                }
                 let display_path = display_path(path, self.context);
                 let mut sink = Collector {
                     output: &self.output,
-                    files_only: self.request.files_only,
+                    mode: Mode::of(self.request),
+                    wanted: wanted - found,
                     matcher,
                     batch,
                     display_path: &display_path,
                     results: &mut results,
-                    matched: false,
+                    matching_lines: 0,
                     binary: false,
                 };
                 let searched =
                     panic::catch_unwind(AssertUnwindSafe(|| searcher.search(path, &mut sink)));
+                found += sink.finish();
                 if let Err(kind) = searched.unwrap_or(Err(OmissionKind::Unreadable)) {
                     record_omission(&mut lock(&self.batches).walk.omissions, kind, display_path);
                 }
             }
+            let mut batches = lock(&self.batches);
+            batches.wanted = batches.wanted.saturating_sub(found);
+            drop(batches);
             self.output.finish(batch, results);
             if files.is_empty() {
                 return;
@@ -171,16 +213,17 @@ struct FileSearcher<'a> {
 
 impl<'a> FileSearcher<'a> {
     fn new(request: &'a GrepRequest) -> Self {
-        let context = if request.files_only {
-            0
-        } else {
+        let returns_lines = Mode::of(request) == Mode::Lines;
+        let context = if returns_lines {
             request.context as usize
+        } else {
+            0
         };
         let mut builder = SearcherBuilder::new();
         builder
             .before_context(context)
             .after_context(context)
-            .line_number(!request.files_only)
+            .line_number(returns_lines)
             .multi_line(request.multiline);
         if !request.multiline {
             builder.line_terminator(LineTerminator::crlf());
@@ -201,13 +244,15 @@ impl<'a> FileSearcher<'a> {
     }
 
     fn search(&mut self, path: &Path, sink: &mut Collector<'_>) -> Result<(), OmissionKind> {
+        self.content.clear();
         match self.read_and_search(path, sink) {
+            _ if files::utf32_name(&self.content).is_some() => Err(OmissionKind::Utf32),
             Err(error) if error.raw_os_error().is_some() => Err(OmissionKind::Unreadable),
             // Any error that is not from the OS is the searcher's heap limit.
             Err(_) => Err(OmissionKind::TooLarge),
             Ok(()) if sink.binary => Err(OmissionKind::Binary),
             Ok(())
-                if !sink.matched
+                if sink.matching_lines == 0
                     && !self.request.pattern.is_ascii()
                     && files::is_malformed(path).unwrap_or(false) =>
             {
@@ -220,17 +265,23 @@ impl<'a> FileSearcher<'a> {
     /// Decoding a whole file that is UTF-8 already copies nothing, so only a large one is streamed.
     fn read_and_search(&mut self, path: &Path, sink: &mut Collector<'_>) -> io::Result<()> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-        let max_bytes = if self.request.multiline {
+        let file = File::from(fs::open(path, flags, fs::Mode::empty())?);
+        let mut max_bytes = if self.request.multiline {
             self.max_buffer
         } else {
             MAX_UNSTREAMED_BYTES
         };
-        self.content.clear();
         while self.content.len() <= max_bytes {
             self.content.reserve(MAX_UNSTREAMED_BYTES.min(max_bytes));
             if rustix::io::read(&file, spare_capacity(&mut self.content))? == 0 {
                 return self.search_whole(sink);
+            }
+            if files::utf32_name(&self.content).is_some() {
+                return Ok(());
+            }
+            // Only the whole file can show that its lines end in CR.
+            if max_bytes < self.max_buffer && files::has_cr_endings(&self.content) {
+                max_bytes = self.max_buffer;
             }
         }
         if self.request.multiline {
@@ -247,12 +298,15 @@ impl<'a> FileSearcher<'a> {
             return Ok(());
         }
         let mut text = encoding_rs::UTF_8.decode(&self.content).0;
-        if self.request.multiline
-            && !self.request.pattern.contains('\r')
-            && !self.request.pattern.contains(r"\r")
-        {
-            // So that `\n` in a pattern matches in any file. A pattern that spells out CR gets the endings as they are.
-            text = text.replace("\r\n", "\n").into();
+        // A pattern that spells out CR gets the endings as they are.
+        let pattern = &self.request.pattern;
+        if !pattern.contains('\r') && !pattern.contains(r"\r") {
+            if files::has_cr_endings(text.as_bytes()) {
+                text = text.replace('\r', "\n").into();
+            } else if self.request.multiline {
+                // So that `\n` in a pattern matches in any file.
+                text = text.replace("\r\n", "\n").into();
+            }
         }
         self.whole.search_slice(sink.matcher, text.as_bytes(), sink)
     }
@@ -261,16 +315,33 @@ impl<'a> FileSearcher<'a> {
 /// Collects the matching lines of one file.
 struct Collector<'a> {
     output: &'a OrderedOutput<'a>,
-    files_only: bool,
+    mode: Mode,
+    /// The number of results after which the search of this file can stop.
+    wanted: u64,
     matcher: &'a RegexMatcher,
     batch: usize,
     display_path: &'a str,
     results: &'a mut Results,
-    matched: bool,
+    matching_lines: u64,
     binary: bool,
 }
 
 impl Collector<'_> {
+    /// Ends the file, and returns how many results it has added.
+    fn finish(self) -> u64 {
+        if self.matching_lines == 0 {
+            return 0;
+        }
+        match self.mode {
+            Mode::Lines => return self.matching_lines,
+            Mode::Path => self.results.add(self.display_path, None),
+            Mode::Count => self
+                .results
+                .add_count(self.display_path, self.matching_lines),
+        }
+        1
+    }
+
     /// Adds a line to the results. Returns whether to keep searching.
     fn add(&mut self, number: u64, bytes: &[u8], context: bool) -> bool {
         let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
@@ -306,10 +377,9 @@ impl Sink for Collector<'_> {
     type Error = io::Error;
 
     fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
-        self.matched = true;
-        if self.files_only {
-            self.results.add(self.display_path, None);
-            return Ok(false);
+        self.matching_lines += found.lines().count() as u64;
+        if self.mode != Mode::Lines {
+            return Ok(self.mode == Mode::Count);
         }
         let first_number = found.line_number().unwrap_or(1);
         for (number, line) in (first_number..).zip(found.lines()) {
@@ -317,7 +387,7 @@ impl Sink for Collector<'_> {
                 return Ok(false);
             }
         }
-        Ok(true)
+        Ok(self.matching_lines < self.wanted)
     }
 
     fn context(&mut self, _: &Searcher, line: &SinkContext<'_>) -> io::Result<bool> {

@@ -41,6 +41,7 @@ enum OmissionKind {
     NotUtf8,
     TooLarge,
     Unreadable,
+    Utf32,
     Withheld,
 }
 
@@ -121,6 +122,7 @@ fn record_omission(omissions: &mut Omissions, kind: OmissionKind, path: String) 
         OmissionKind::NotUtf8 => &mut omissions.not_utf8,
         OmissionKind::TooLarge => &mut omissions.too_large,
         OmissionKind::Unreadable => &mut omissions.unreadable,
+        OmissionKind::Utf32 => &mut omissions.utf32,
         OmissionKind::Withheld => &mut omissions.withheld,
     };
     let omitted = omitted.get_or_insert_default();

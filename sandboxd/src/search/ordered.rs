@@ -30,13 +30,22 @@ impl Results {
             self.bytes += path.len() + 8;
             self.files.push(FileMatches {
                 path: path.to_owned(),
-                lines: Vec::new(),
+                ..FileMatches::default()
             });
         }
         if let (Some(file), Some(line)) = (self.files.last_mut(), line) {
             self.bytes += line.text.len() + 16;
             file.lines.push(line);
         }
+    }
+
+    pub(super) fn add_count(&mut self, path: &str, count: u64) {
+        self.bytes += path.len() + 16;
+        self.files.push(FileMatches {
+            path: path.to_owned(),
+            lines: Vec::new(),
+            count,
+        });
     }
 
     pub(super) fn is_full(&self) -> bool {

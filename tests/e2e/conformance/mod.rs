@@ -14,3 +14,4 @@ mod shell;
 mod shutdown;
 mod snapshots;
 mod usage;
+mod waiting;

@@ -10,6 +10,7 @@ everywhere!(
     a_match_can_span_lines,
     grep_takes_its_options,
     results_come_in_name_order,
+    grep_counts_and_stops_at_a_limit,
 );
 
 fn hidden_files_are_found_and_version_control_is_not(target: Target) {
@@ -144,7 +145,7 @@ fn grep_takes_its_options(target: Target) {
     );
     assert_eq!(
         sandbox.text("grep", json!({"pattern": r"f\(", "files_only": true})),
-        "a.rs\nb.md\n[Not searched: 1 path, binary (c.bin)]"
+        "a.rs\nb.md\n[Not searched: 1 binary]"
     );
     assert_eq!(
         sandbox.text("grep", json!({"pattern": "absent", "glob": "!*.bin"})),
@@ -213,4 +214,76 @@ fn a_tree_larger_than_what_is_read_ahead_comes_whole_and_in_order() {
             json!(["7/0/3/", "7/1/3/", "7/2/3/", "7/3/", "7/4/3/"])
         );
     }
+}
+
+fn grep_counts_and_stops_at_a_limit(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.put(&[("a", "x x\n2\n3\n4\nx\n"), ("b", "x\n"), ("c", "y\n")]);
+    for (mut input, text, has_more) in [
+        (
+            json!({"count": true}),
+            "a:2\nb:1\n[3 matching lines in 2 files]",
+            None,
+        ),
+        (json!({"limit": 3}), "a:1:x x\na:5:x\nb:1:x\n", Some(false)),
+        (
+            json!({"limit": 1, "context": 1}),
+            "a:1:x x\na-2-2\n[Stopped at the limit of 1 match. There are more]",
+            Some(true),
+        ),
+        (
+            json!({"limit": 1, "files_only": true}),
+            "a\n[Stopped at the limit of 1 file. There are more]",
+            Some(true),
+        ),
+        (
+            json!({"limit": 1, "count": true}),
+            "a:2\n[Stopped at the limit of 1 file. There are more]",
+            Some(true),
+        ),
+    ] {
+        input["pattern"] = "x".into();
+        let result = sandbox.call("grep", input);
+        assert_eq!(result["text"], text);
+        assert_eq!(result["data"]["has_more"].as_bool(), has_more);
+        assert_eq!(result["data"]["complete"], has_more != Some(true));
+    }
+    sandbox.failure("grep", json!({"pattern": "x", "limit": 0}), "invalid_input");
+}
+
+#[test]
+fn a_limit_gives_the_first_results_and_leaves_the_rest_unsearched() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.sh("for n in $(seq 1000 3999); do printf 'hit\\nhit\\n' >$n; done; printf '\\0' >last");
+    let all = sandbox.call("grep", json!({"pattern": "hit"}));
+    assert_eq!(all["data"]["omitted"]["binary"]["count"], 1);
+    let all = sandbox.whole_output(&all);
+    for limit in [1, 31, 32, 33, 101] {
+        let result = sandbox.call("grep", json!({"pattern": "hit", "limit": limit}));
+        let first: String = all.split_inclusive('\n').take(limit).collect();
+        let text = result["text"].as_str().unwrap();
+        assert_eq!(text.split_once('[').unwrap().0, first);
+        assert_eq!(result["data"]["omitted"], json!({}));
+    }
+}
+
+#[test]
+fn what_was_skipped_takes_one_line_and_is_named_only_without_matches() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.put(&[
+        (".gitignore", "out/\n"),
+        ("out/a", "word"),
+        ("text", "word"),
+        ("1.bin", "\0"),
+        ("2.bin", "\0"),
+        ("3.bin", "\0"),
+    ]);
+    assert_eq!(
+        sandbox.text("grep", json!({"pattern": "word"})),
+        "text:1:word\n[Not searched: 1 ignored (set include_ignored), 3 binary]"
+    );
+    assert_eq!(
+        sandbox.text("grep", json!({"pattern": "absent"})),
+        "No matches.\n[Not searched: 1 ignored (out/; set include_ignored), 3 binary (1.bin, 2.bin, …)]"
+    );
 }

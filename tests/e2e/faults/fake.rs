@@ -84,6 +84,7 @@ impl Fake {
                 "Hello" => once(HelloResponse {
                     protocol_version: PROTOCOL_VERSION,
                     has_file_options: false,
+                    has_edit_changes: false,
                     user: text("a"),
                     workspace: text("/w"),
                     shell: text("/bash"),
@@ -243,6 +244,7 @@ fn endless_streams_take_no_more_memory_than_short_ones() {
                 files: vec![FileMatches {
                     path: "a".into(),
                     lines,
+                    count: 0,
                 }],
                 ..Default::default()
             })

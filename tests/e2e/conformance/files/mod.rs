@@ -2,8 +2,10 @@
 
 mod cp;
 mod editing;
+mod near_misses;
 mod placeholders;
 mod reading;
+mod several_edits;
 mod writing;
 
 use sandboxd_tests::Sandbox;

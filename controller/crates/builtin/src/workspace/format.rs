@@ -62,6 +62,8 @@ impl TextFormat {
         let encoding = match file.summary.encoding.as_str() {
             "UTF-16LE" => "UTF-16LE",
             "UTF-16BE" => "UTF-16BE",
+            "UTF-32LE" => "UTF-32LE",
+            "UTF-32BE" => "UTF-32BE",
             _ if file.summary.binary => "binary data or UTF-16",
             _ if file.summary.malformed => "another one, such as Latin-1,",
             _ => UTF_8,

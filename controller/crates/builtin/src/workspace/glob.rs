@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
+    near_names::or_suggest,
     quote_name,
     search::{glob_advice, search_intent, with_omissions},
 };
@@ -77,6 +78,7 @@ impl Tool for Glob {
     ) -> Result<ToolOutcome> {
         let request = permit.into_plan();
         let advice = glob_advice(request.scope.as_ref());
+        let path = request.scope.clone().unwrap_or_default().path;
         let mut pages = context
             .daemon()
             .await?
@@ -86,7 +88,7 @@ impl Tool for Glob {
             .into_inner();
         let mut files = 0;
         let mut omissions = None;
-        while let Some(page) = next(&mut pages).await? {
+        while let Some(page) = or_suggest(next(&mut pages), &path, context).await? {
             let mut text = String::new();
             for path in &page.paths {
                 text += &quote_name(path);
@@ -99,7 +101,7 @@ impl Tool for Glob {
         if files == 0 {
             output.note(format!("No files match.{advice}"));
         }
-        let data = with_omissions(json!({"files": files}), omissions, output)?;
+        let data = with_omissions(json!({"files": files}), omissions, files > 0, output)?;
         Ok(ToolOutcome::new(count(files, "file", "files"), data))
     }
 }

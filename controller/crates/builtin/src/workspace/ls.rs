@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{checked_path, path_intent, path_or_workdir, quote_name};
+use super::{checked_path, near_names::or_suggest, path_intent, path_or_workdir, quote_name};
 
 pub(crate) struct Ls;
 
@@ -53,9 +53,14 @@ impl Tool for Ls {
         output: &mut Output,
     ) -> Result<ToolOutcome> {
         let path = permit.into_plan().path;
-        let mut pages = context.daemon().await?.list(path).await?.into_inner();
+        let mut pages = context
+            .daemon()
+            .await?
+            .list(path.clone())
+            .await?
+            .into_inner();
         let mut entries = 0;
-        while let Some(page) = next(&mut pages).await? {
+        while let Some(page) = or_suggest(next(&mut pages), &path, context).await? {
             for entry in &page.entries {
                 let name = quote_name(&entry.name);
                 output.push(&match entry.kind() {

@@ -217,8 +217,11 @@ async fn check_placeholders(request: &mut EditNotebookRequest, context: &Context
 
 async fn apply(request: EditNotebookRequest, context: &Context) -> Result<EditNotebookResponse> {
     let daemon = context.daemon().await?;
-    let response = daemon.notebooks().edit_notebook(request).await?;
-    Ok(response.into_inner())
+    let path = request.target.clone().unwrap_or_default().path;
+    match daemon.notebooks().edit_notebook(request).await {
+        Ok(response) => Ok(response.into_inner()),
+        Err(status) => Err(super::near_names::suggest(status.into(), &path, context).await),
+    }
 }
 
 async fn dry_run(request: &EditNotebookRequest, context: &Context) -> Result<EditNotebookResponse> {

@@ -28,6 +28,8 @@ pub(super) struct Page<'a> {
     /// Whether the start of the current line has already been written.
     line_is_open: bool,
     is_full: bool,
+    /// Whether a line that was written has a CR that is not part of its ending.
+    has_inner_cr: bool,
 }
 
 impl<'a> Page<'a> {
@@ -41,6 +43,7 @@ impl<'a> Page<'a> {
             line: String::new(),
             line_is_open: false,
             is_full: false,
+            has_inner_cr: false,
         }
     }
 
@@ -76,6 +79,7 @@ impl<'a> Page<'a> {
     fn write_partial_line(&mut self) {
         // Hold back a final CR, which may be the first half of a CRLF.
         let length = self.line.strip_suffix('\r').unwrap_or(&self.line).len();
+        self.has_inner_cr |= self.line[..length].contains('\r');
         self.output.push(self.line.drain(..length).as_str());
         self.bytes_written = MAX_PAGE_BYTES;
         self.line_is_open = true;
@@ -87,6 +91,7 @@ impl<'a> Page<'a> {
             .strip_suffix("\r\n")
             .or(self.line.strip_suffix('\n'))
             .unwrap_or(&self.line);
+        self.has_inner_cr |= text.contains('\r');
         self.output.push(text);
         self.output.push("\n");
         self.lines_written += 1;
@@ -102,6 +107,10 @@ impl<'a> Page<'a> {
         }
         if !self.is_full && (self.line_is_open || !self.line.is_empty()) {
             self.end_line();
+        }
+        if self.has_inner_cr && self.style == PageStyle::Numbered {
+            self.output
+                .note("[Some lines hold a CR (\\r), which does not count as a line ending here]");
         }
         self.lines_written
     }

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
 use sandboxctl_sandbox::{Clock, Daemon, Spec, describe_exit, with_timeout};
 use sandboxctl_tools::tool::{
-    Context, DEFAULT_STEP_TIMEOUT, Output, Safety, TerminalText, Tool, ToolMetadata, ToolOutcome,
-    count,
+    Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata, ToolOutcome, count,
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -18,6 +17,7 @@ use serde_json::{Value, json};
 
 use super::{
     bash::{exit_code, note_network_denials},
+    process_wait::{self, Condition, OutputRead, WaitResult},
     quote_name,
 };
 
@@ -26,6 +26,7 @@ const MAX_LISTED: usize = 1000;
 const DENIAL_WINDOW: Duration = Duration::from_secs(60);
 const MAX_WAIT_MS: u64 = 600_000;
 const WAIT_AFTER_WRITE_MS: u64 = 1000;
+const WAIT_FOR_CONDITION_MS: u64 = 30_000;
 /// How long a process may take to accept its input.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -43,11 +44,41 @@ pub(crate) struct Input {
     /// For write: close stdin after the text.
     #[serde(default)]
     close_input: bool,
-    /// How long to wait for the process to exit, or to print and go idle. Defaults to 1000 for write, otherwise 0.
+    /// Keep reading until the process and its children have exited.
+    #[serde(default)]
+    wait_for_exit: bool,
+    /// Keep reading until the new output matches this regular expression, or the process has exited.
+    wait_for_pattern: Option<String>,
+    /// The longest wait. Defaults to 30000 with wait_for_exit or wait_for_pattern. Without them, the wait also ends when the process prints and goes idle, and defaults to 1000 for write, otherwise 0.
     #[schemars(range(max = 600_000))]
     wait_ms: Option<u64>,
     /// The byte offset to read from. Defaults to where the last read ended.
     cursor: Option<u64>,
+}
+
+impl Input {
+    fn pattern(&self) -> Option<&str> {
+        self.wait_for_pattern
+            .as_deref()
+            .filter(|pattern| !pattern.is_empty())
+    }
+
+    fn condition(&self) -> Result<Option<Condition>> {
+        match self.pattern() {
+            Some(pattern) => Condition::pattern(pattern).map(Some),
+            None if self.wait_for_exit => Ok(Some(Condition::Exit)),
+            None => Ok(None),
+        }
+    }
+
+    fn wait_ms(&self) -> u64 {
+        match self.wait_ms {
+            Some(wait_ms) => wait_ms,
+            None if self.wait_for_exit || self.pattern().is_some() => WAIT_FOR_CONDITION_MS,
+            None if self.action == Action::Write => WAIT_AFTER_WRITE_MS,
+            None => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -67,7 +98,7 @@ impl Tool for Process {
         let description = "Manages processes that bash left running: background commands and children of finished \
             commands. `list` lists them. `read` returns new output and whether the process is still running. `write` \
             sends input, then reads. `kill` kills the process tree. To wait for a server or a long job, read with \
-            wait_ms instead of sleeping.";
+            wait_for_pattern or wait_for_exit instead of sleeping.";
         ToolMetadata::new("process", description, Safety::Execute)
     }
 
@@ -90,6 +121,7 @@ impl Tool for Process {
         if input.wait_ms.is_some_and(|wait| wait > MAX_WAIT_MS) {
             return invalid("wait_ms is above 600000", "wait in several calls");
         }
+        input.condition()?;
         let (effect, action) = match input.action {
             Action::List => (Effect::Read, "list"),
             Action::Read => (Effect::Read, "read"),
@@ -139,7 +171,7 @@ impl Tool for Process {
     }
 
     fn run_timeout(&self, plan: &Input) -> Duration {
-        DEFAULT_STEP_TIMEOUT + Duration::from_millis(plan.wait_ms.unwrap_or(0))
+        DEFAULT_STEP_TIMEOUT + Duration::from_millis(plan.wait_ms())
     }
 
     async fn run(
@@ -149,6 +181,8 @@ impl Tool for Process {
         output: &mut Output,
     ) -> Result<ToolOutcome> {
         let input = permit.into_plan();
+        let condition = input.condition()?;
+        let wait_ms = input.wait_ms();
         let daemon = context.daemon().await?;
         let process_id = input.process_id.unwrap_or_default();
         match input.action {
@@ -171,17 +205,13 @@ impl Tool for Process {
         }
 
         // Every action on one process ends with a read.
-        let default_wait_ms = if input.action == Action::Write {
-            WAIT_AFTER_WRITE_MS
-        } else {
-            0
-        };
         let request = ReadOutputRequest {
             process_id,
             cursor: input.cursor,
-            wait_ms: input.wait_ms.unwrap_or(default_wait_ms),
+            wait_ms,
         };
-        read_output(&daemon, request, context, output).await
+        let read = process_wait::read(&daemon, request, condition, output).await?;
+        Ok(report(&read, wait_ms, context, output))
     }
 }
 
@@ -204,46 +234,36 @@ async fn write_input(daemon: &Daemon, request: WriteInputRequest, context: &Cont
     .await
 }
 
-async fn read_output(
-    daemon: &Daemon,
-    request: ReadOutputRequest,
-    context: &Context,
-    output: &mut Output,
-) -> Result<ToolOutcome> {
-    let response = daemon.processes().read_output(request).await?.into_inner();
-    let gap = if response.dropped > 0 {
-        format!("\n[{} bytes were dropped here]\n", response.dropped)
-    } else {
-        String::new()
-    };
-    for part in [&response.head[..], gap.as_bytes(), &response.tail] {
-        let mut terminal = TerminalText::default();
-        terminal.push(part, &mut |text| output.push(text));
-        terminal.finish(&mut |text| output.push(text));
-    }
-
-    let process = response.process.unwrap_or_default();
-    let state = describe_state(&process);
-    if response.dropped > 0 {
-        output.note(format!(
-            "[{} bytes of output were dropped; {state}]",
-            response.dropped
-        ));
+/// Notes how a read ended, and the state of the process.
+fn report(read: &OutputRead, wait_ms: u64, context: &Context, output: &mut Output) -> ToolOutcome {
+    let state = describe_state(&read.process);
+    let mut facts = Vec::new();
+    if read.dropped > 0 {
+        facts.push(format!("{} bytes of output were dropped", read.dropped));
     } else if output.is_empty() {
-        output.note(format!("[no new output; {state}]"));
-    } else {
-        output.note(format!("[{state}]"));
+        facts.push("no new output".to_owned());
     }
-    if !response.tail.is_empty()
+    match read.wait_result {
+        Some(WaitResult::Matched) => facts.push("the pattern matched".to_owned()),
+        Some(WaitResult::ExitedWithoutMatch) => facts.push("the pattern did not match".to_owned()),
+        Some(WaitResult::TimedOut) => facts.push(format!("the wait timed out after {wait_ms} ms")),
+        Some(WaitResult::Exited) | None => {}
+    }
+    facts.push(state.clone());
+    output.note(format!("[{}]", facts.join("; ")));
+    if read.has_output
         && let Some(since) = Instant::now().checked_sub(DENIAL_WINDOW)
     {
         note_network_denials(context, since, output);
     }
 
-    let mut data = to_json(&process);
-    data["next_cursor"] = response.next_cursor.into();
-    data["dropped_bytes"] = response.dropped.into();
-    Ok(ToolOutcome::new(state, data))
+    let mut data = to_json(&read.process);
+    data["next_cursor"] = read.next_cursor.into();
+    data["dropped_bytes"] = read.dropped.into();
+    if let Some(result) = read.wait_result {
+        data["wait_result"] = result.name().into();
+    }
+    ToolOutcome::new(state, data)
 }
 
 async fn list(daemon: &Daemon, output: &mut Output) -> Result<ToolOutcome> {

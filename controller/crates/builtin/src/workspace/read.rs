@@ -14,7 +14,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    cells, checked_path, is_notebook, non_empty,
+    cells, checked_path, is_notebook,
+    near_names::or_suggest,
+    non_empty,
     page::{MAX_PAGE_BYTES, Page, PageStyle},
     path_intent,
 };
@@ -96,6 +98,7 @@ impl Tool for Read {
             skip_lines: first - 1,
             max_lines: limit,
             max_bytes,
+            convert_cr: !from_code,
             ..Default::default()
         };
 
@@ -108,11 +111,19 @@ impl Tool for Read {
         };
         let mut page = Page::new(output, first, style);
         let summary = if style == PageStyle::Outline {
-            read_notebook(&daemon, request, &mut page).await?
+            or_suggest(read_notebook(&daemon, request, &mut page), &path, context).await?
         } else {
-            read_text(&daemon, request, |text| page.push(text)).await?
+            let read = read_text(&daemon, request, |text| page.push(text));
+            or_suggest(read, &path, context).await?
         };
         let lines = page.finish();
+        if summary.encoding.starts_with("UTF-32") {
+            return Err(Reason::InvalidInput
+                .because(format!(
+                    "{path} is in UTF-32, and only UTF-8 and UTF-16 are supported"
+                ))
+                .hint("read it with a command, such as `iconv -f utf-32 -t utf-8`"));
+        }
         if summary.binary {
             return super::image::read_image(&daemon, path, summary, output).await;
         }
@@ -137,6 +148,9 @@ impl Tool for Read {
             return Err(Reason::InvalidInput
                 .because(format!("offset {first} is past the end of {path}"))
                 .hint(format!("it has {}", count(total, "line", "lines"))));
+        }
+        if summary.converted_cr {
+            output.note("[The lines end in CR, so most commands see one line]");
         }
         if summary.malformed {
             output.note(format!(

@@ -1,7 +1,7 @@
 //! What `glob` and `grep` share.
 
 use sandboxctl_policy::{Effect, Intent};
-use sandboxctl_tools::tool::{Output, count};
+use sandboxctl_tools::tool::Output;
 use sandboxd_proto::{
     Reason, Result,
     daemon::{Omissions, Omitted, Scope},
@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 use super::{path_intent, path_or_workdir, quote_name};
 
 const MAX_EXAMPLES: usize = 5;
+/// How many of the examples a note names.
+const MAX_NAMED: usize = 2;
+const MAX_NAMED_BYTES: usize = 80;
 
 /// Suggests the most likely mistake in a glob that matched no file.
 pub(super) fn glob_advice(scope: Option<&Scope>) -> &'static str {
@@ -48,10 +51,11 @@ struct OmissionKind {
     advice: &'static str,
 }
 
-/// Says what a search left out, in the text and in `data`.
+/// Says what a search left out, in one note and in `data`. The note names paths only if the search found nothing.
 pub(super) fn with_omissions(
     mut data: Value,
     omissions: Option<Omissions>,
+    has_results: bool,
     output: &mut Output,
 ) -> Result<Value> {
     let all = omissions
@@ -60,13 +64,13 @@ pub(super) fn with_omissions(
         OmissionKind {
             key: "ignored",
             paths: all.ignored,
-            reason: "hidden by ignore rules",
-            advice: "; set include_ignored to true, or name the path",
+            reason: "ignored",
+            advice: "set include_ignored",
         },
         OmissionKind {
             key: "withheld",
             paths: all.withheld,
-            reason: "withheld by a permission rule",
+            reason: "withheld by a rule",
             advice: "",
         },
         OmissionKind {
@@ -78,8 +82,8 @@ pub(super) fn with_omissions(
         OmissionKind {
             key: "links",
             paths: all.links,
-            reason: "symbolic links",
-            advice: "; name one as the path to follow it",
+            reason: "symlinked",
+            advice: "give one as the path",
         },
         OmissionKind {
             key: "unreadable",
@@ -90,17 +94,24 @@ pub(super) fn with_omissions(
         OmissionKind {
             key: "too_large",
             paths: all.too_large,
-            reason: "with too much to hold in memory at once",
+            reason: "too large",
             advice: "",
         },
         OmissionKind {
             key: "not_utf8",
             paths: all.not_utf8,
-            reason: "not in UTF-8, where only an ASCII pattern can match",
-            advice: "",
+            reason: "not in UTF-8",
+            advice: "use an ASCII pattern",
+        },
+        OmissionKind {
+            key: "utf32",
+            paths: all.utf32,
+            reason: "in UTF-32",
+            advice: "convert with iconv",
         },
     ];
     data["omitted"] = json!({});
+    let mut phrases = Vec::new();
     for OmissionKind {
         key,
         paths,
@@ -110,29 +121,41 @@ pub(super) fn with_omissions(
     {
         let Some(mut omitted) = paths else { continue };
         omitted.examples.truncate(MAX_EXAMPLES);
-        // Ignored files are many and seldom wanted. Ignored directories say more.
-        let named: Vec<_> = omitted
-            .examples
-            .iter()
-            .filter(|path| key != "ignored" || path.ends_with('/'))
-            .map(|path| quote_name(path))
-            .collect();
-        let more = if omitted.count > named.len() as u64 {
-            ", …"
-        } else {
-            ""
-        };
-        let named = if named.is_empty() {
-            String::new()
-        } else {
-            format!(" ({}{more})", named.join(", "))
-        };
-        output.note(format!(
-            "[Not searched: {}, {reason}{named}{advice}]",
-            count(omitted.count, "path", "paths")
-        ));
+        let mut details = Vec::new();
+        if !has_results {
+            details.extend(name_examples(&omitted, key == "ignored"));
+        }
+        if !advice.is_empty() {
+            details.push(advice.to_owned());
+        }
+        let mut phrase = format!("{} {reason}", omitted.count);
+        if !details.is_empty() {
+            phrase += &format!(" ({})", details.join("; "));
+        }
+        phrases.push(phrase);
         data["omitted"][key] = json!({"count": omitted.count, "examples": omitted.examples});
     }
-    data["complete"] = (data["omitted"] == json!({})).into();
+    if !phrases.is_empty() {
+        output.note(format!("[Not searched: {}]", phrases.join(", ")));
+    }
+    data["complete"] = phrases.is_empty().into();
     Ok(data)
+}
+
+/// Ignored files are many and seldom wanted, so for those `directories_only` is set.
+fn name_examples(omitted: &Omitted, directories_only: bool) -> Option<String> {
+    let mut named: Vec<_> = omitted
+        .examples
+        .iter()
+        .filter(|path| path.len() <= MAX_NAMED_BYTES && (!directories_only || path.ends_with('/')))
+        .take(MAX_NAMED)
+        .map(|path| quote_name(path))
+        .collect();
+    if named.is_empty() {
+        return None;
+    }
+    if omitted.count > named.len() as u64 {
+        named.push("…".into());
+    }
+    Some(named.join(", "))
 }
