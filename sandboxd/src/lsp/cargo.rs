@@ -4,6 +4,7 @@
 //! the end of the run, or in another order, and nothing ties them to a run. A process's own output has no such doubt.
 
 use std::{
+    collections::BTreeSet,
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -23,22 +24,27 @@ const MAX_LINE: usize = 64 << 20;
 const MAX_PROBLEMS: usize = 10_000;
 const MAX_STDERR: usize = 64 << 10;
 
-/// One run of `cargo check`, on behalf of one file.
+/// One run of `cargo check`, on behalf of one file or directory.
 pub(super) struct Check {
     /// How the server was started. Cargo gets the same directory and environment.
     pub server: StartRequest,
     /// rust-analyzer's options, which say how to check.
     pub options: Value,
-    pub file: PathBuf,
+    /// The file or directory whose problems are wanted.
+    pub scope: PathBuf,
     pub watch: Arc<Mutex<Watch>>,
     pub context: Arc<DaemonContext>,
 }
 
 #[derive(Default)]
 pub(super) struct Report {
-    /// The file's problems, as the protocol's diagnostics.
-    pub problems: Vec<Value>,
-    /// Another file that has an error.
+    /// The problems in the scope, each as its file and the protocol's diagnostic.
+    pub problems: Vec<(PathBuf, Value)>,
+    /// The sources of the crates that compiled without an error. Empty unless the scope is a directory.
+    pub compiled: BTreeSet<PathBuf>,
+    /// The dep-info files of those crates, which list their sources.
+    dep_info: Vec<PathBuf>,
+    /// A file outside the scope that has an error.
     pub broken_file: Option<PathBuf>,
     /// What cargo said, if it failed.
     pub failure: Option<String>,
@@ -49,11 +55,15 @@ pub(super) struct Report {
 impl Check {
     pub(super) async fn run(self) -> Result<Report> {
         let root = self.workspace_root().await?;
-        let report = self.run_once(&root).await?;
+        let mut report = self.run_once(&root).await?;
         let watch = self.watch.clone();
         let reused = report.reused.clone();
         if blocking::run(move || discard_outdated(&reused, &watch)).await? {
-            return self.run_once(&root).await;
+            report = self.run_once(&root).await?;
+        }
+        if self.scope.is_dir() {
+            let dep_info = std::mem::take(&mut report.dep_info);
+            report.compiled = blocking::run(move || Ok(listed_sources(&dep_info, &root))).await?;
         }
         Ok(report)
     }
@@ -88,7 +98,7 @@ impl Check {
             }
             while let Some(end) = memchr::memchr(b'\n', &stdout) {
                 if let Ok(message) = serde_json::from_slice(&stdout[..end]) {
-                    report.add(&message, root, &self.file);
+                    report.add(&message, root, &self.scope);
                 }
                 stdout.drain(..=end);
             }
@@ -188,11 +198,11 @@ fn strings(setting: &Value) -> Vec<String> {
 }
 
 impl Report {
-    fn add(&mut self, message: &Value, root: &Path, file: &Path) {
+    fn add(&mut self, message: &Value, root: &Path, scope: &Path) {
         match message["reason"].as_str() {
-            Some("compiler-message") => self.add_diagnostic(&message["message"], root, file),
+            Some("compiler-message") => self.add_diagnostic(&message["message"], root, scope),
             // A custom command may run the compiler without cargo.
-            None => self.add_diagnostic(message, root, file),
+            None => self.add_diagnostic(message, root, scope),
             Some("compiler-artifact") => self.add_artifact(message),
             Some(_) => {}
         }
@@ -202,7 +212,11 @@ impl Report {
         let is_local = artifact["package_id"]
             .as_str()
             .is_some_and(|id| id.contains("path+file://"));
-        if artifact["fresh"] != true || !is_local {
+        if !is_local {
+            return;
+        }
+        self.dep_info.extend(dep_info_files(artifact));
+        if artifact["fresh"] != true {
             return;
         }
         let outputs = strings(&artifact["filenames"])
@@ -224,7 +238,7 @@ impl Report {
         }
     }
 
-    fn add_diagnostic(&mut self, diagnostic: &Value, root: &Path, file: &Path) {
+    fn add_diagnostic(&mut self, diagnostic: &Value, root: &Path, scope: &Path) {
         let severity = match diagnostic["level"].as_str() {
             Some(level) if level.starts_with("error") => 1,
             Some("warning") => 2,
@@ -240,17 +254,19 @@ impl Report {
             let spans = Vec::from_iter(std::iter::successors(Some(primary), |span| {
                 span["expansion"].get("span")
             }));
-            match spans
-                .iter()
-                .rfind(|span| path_of(span).as_deref() == Some(file))
-            {
-                Some(span) => {
+            let in_scope = spans.iter().rev().find_map(|span| {
+                let file = path_of(span)?;
+                file.starts_with(scope).then_some((file, span))
+            });
+            match in_scope {
+                Some((file, span)) => {
                     let problem = json!({
                         "range": {"start": position(span)},
                         "severity": severity,
                         "code": diagnostic["code"]["code"],
                         "message": describe(diagnostic, primary),
                     });
+                    let problem = (file, problem);
                     // A file is compiled once for each of its targets.
                     if self.problems.len() < MAX_PROBLEMS && !self.problems.contains(&problem) {
                         self.problems.push(problem);
@@ -263,6 +279,46 @@ impl Report {
             }
         }
     }
+}
+
+/// The files in which the compiler has listed the sources of an artifact.
+fn dep_info_files(artifact: &Value) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for output in strings(&artifact["filenames"])
+        .into_iter()
+        .map(PathBuf::from)
+    {
+        if artifact["target"]["kind"][0] == "custom-build" {
+            // A build script has a directory of its own.
+            let siblings = fs::read_dir(output.with_file_name(""))
+                .into_iter()
+                .flatten()
+                .flatten();
+            files.extend(
+                siblings
+                    .map(|entry| entry.path())
+                    .filter(|path| path.extension().is_some_and(|extension| extension == "d")),
+            );
+        } else if let Some(stem) = output.file_stem().and_then(|stem| stem.to_str()) {
+            let name = stem.strip_prefix("lib").unwrap_or(stem);
+            files.push(output.with_file_name(format!("{name}.d")));
+        }
+    }
+    files
+}
+
+/// Reads dep-info files. They are makefiles, with an empty rule for each source.
+fn listed_sources(dep_info: &[PathBuf], root: &Path) -> BTreeSet<PathBuf> {
+    let mut sources = BTreeSet::new();
+    for file in dep_info {
+        let content = crate::files::load(file).unwrap_or_default();
+        for line in String::from_utf8_lossy(&content).lines() {
+            if let Some(source) = line.strip_suffix(':') {
+                sources.extend(root.join(source.replace("\\ ", " ")).canonicalize().ok());
+            }
+        }
+    }
+    sources
 }
 
 /// The compiler counts characters from 1, and the protocol counts UTF-16 units from 0.

@@ -17,6 +17,7 @@ use super::{
     session::{Document, Session},
     text::{self, Text},
 };
+use crate::process::CLOCK;
 
 /// How long to wait for a server's immediate reaction. A pause this long also ends a series of publications.
 const QUIET_PERIOD: Duration = Duration::from_millis(250);
@@ -24,7 +25,7 @@ const QUIET_PERIOD: Duration = Duration::from_millis(250);
 pub(super) const BARRIER: &str = "$/sandboxd/barrier";
 const SEVERITY_HINT: u64 = 4;
 
-fn to_finding(problem: &Value, file: &Path) -> RawFinding {
+pub(super) fn to_finding(problem: &Value, file: &Path) -> RawFinding {
     let kind = match problem["severity"].as_u64() {
         Some(2 | SEVERITY_HINT) => "warning",
         Some(3) => "information",
@@ -76,10 +77,7 @@ impl Session {
     ) -> Result<RawAnswer> {
         let mut problems = self.problems(file).await?;
         let mut raw = RawAnswer {
-            complaint: self
-                .dialect
-                .complaint(&self.connection.server_state())
-                .into(),
+            complaint: self.complaint(),
             ..Default::default()
         };
         if self.dialect == Dialect::RustAnalyzer {
@@ -90,9 +88,7 @@ impl Session {
         if problems.is_empty() && !request.only_if_warm && !self.is_file_checked(file).await? {
             raw.complaint = self.why_unchecked();
         }
-        raw.unversioned = self.dialect == Dialect::Unknown
-            && !self.supports_pull()
-            && !self.connection.server_state().has_versions;
+        raw.unversioned = self.is_unversioned();
         raw.findings = problems
             .iter()
             .map(|problem| to_finding(problem, file))
@@ -100,6 +96,45 @@ impl Session {
         raw.findings
             .sort_by_key(|found| (found.finding.kind != "error", found.position));
         Ok(raw)
+    }
+
+    /// The problems that the server itself finds in `file` when it has `text`. `None` if the deadline passes first.
+    pub(super) async fn problems_with(
+        &mut self,
+        file: &Path,
+        text: Arc<Text>,
+        deadline: Duration,
+    ) -> Option<Result<Vec<RawFinding>>> {
+        if CLOCK.now() >= deadline {
+            return None;
+        }
+        self.sync_document(file, text);
+        let mut problems = match CLOCK.timeout_at(deadline, self.problems(file)).await? {
+            Ok(problems) => problems,
+            Err(failure) => return Some(Err(failure)),
+        };
+        if self.dialect == Dialect::RustAnalyzer {
+            self.remove_false_errors(&mut problems);
+        }
+        problems.retain(|problem| problem["severity"] != SEVERITY_HINT || is_unlinked(problem));
+        Some(Ok(problems
+            .iter()
+            .map(|problem| to_finding(problem, file))
+            .collect()))
+    }
+
+    /// Whether nothing ties the server's diagnostics to the content that was asked about.
+    pub(super) fn is_unversioned(&self) -> bool {
+        self.dialect == Dialect::Unknown
+            && !self.supports_pull()
+            && !self.connection.server_state().has_versions
+    }
+
+    /// What the server says is wrong with the project, or "".
+    pub(super) fn complaint(&self) -> String {
+        self.dialect
+            .complaint(&self.connection.server_state())
+            .into()
     }
 
     fn supports_pull(&self) -> bool {

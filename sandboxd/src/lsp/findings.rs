@@ -6,12 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use sandboxd_proto::daemon::{Finding, QueryResponse};
+use sandboxd_proto::daemon::{Finding, QueryResponse, RenamedFile};
 use serde_json::Value;
 
 use super::text::Text;
 
-const MAX_FINDINGS: usize = 500;
+pub(super) const MAX_FINDINGS: usize = 500;
 const MAX_MESSAGE: usize = 2000;
 const MAX_HOVER: usize = 256 << 10;
 
@@ -24,6 +24,10 @@ pub(super) struct RawAnswer {
     /// Nothing ties the list of problems to the content that was asked about.
     pub unversioned: bool,
     pub complaint: String,
+    pub renamed_files: Vec<RenamedFile>,
+    pub checked_files: u64,
+    /// How many files were not checked, for each reason.
+    pub unchecked_files: BTreeMap<String, u64>,
 }
 
 pub(super) struct RawFinding {
@@ -108,6 +112,12 @@ fn truncate(text: &str, max_bytes: usize) -> String {
 }
 
 impl RawAnswer {
+    pub(super) fn skip_files(&mut self, count: usize, reason: &str) {
+        if count > 0 {
+            *self.unchecked_files.entry(reason.into()).or_default() += count as u64;
+        }
+    }
+
     pub(super) fn paths(&self) -> impl Iterator<Item = &Path> {
         self.findings
             .iter()
@@ -133,6 +143,9 @@ impl RawAnswer {
             uncompiled: self.uncompiled,
             unversioned: self.unversioned,
             complaint: truncate(self.complaint.trim(), MAX_MESSAGE),
+            renamed_files: self.renamed_files,
+            checked_files: self.checked_files,
+            unchecked_files: self.unchecked_files,
             ..Default::default()
         }
     }

@@ -4,10 +4,15 @@
 //! over a [`connection`], and before each query tells the server the [`changes`] that its [`watch`] has seen.
 //! [`dialect`], [`rust`], [`cargo`] and [`typescript`] handle the quirks of particular servers. [`diagnostics`] and
 //! [`navigation`] send the queries, and [`findings`] turns the answers into locations with their source lines.
+//!
+//! A [`survey`] covers the [`sources`] of a directory, to check them or to find [`declarations`] by name. [`dependents`]
+//! finds the errors that a change caused in other files. [`rename`] plans a rename, and [`rewrite`] carries it out.
 
 mod cargo;
 mod changes;
 mod connection;
+mod declarations;
+mod dependents;
 mod diagnostics;
 mod dialect;
 mod external;
@@ -15,8 +20,12 @@ mod findings;
 mod navigation;
 mod program;
 mod project;
+mod rename;
+mod rewrite;
 mod rust;
 mod session;
+mod sources;
+mod survey;
 mod text;
 mod typescript;
 mod watch;
@@ -35,7 +44,7 @@ use sandboxd_proto::{
 use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
-use self::session::Session;
+use self::{session::Session, sources::Scope};
 use crate::{blocking, lock, process::CLOCK, setup::DaemonContext};
 
 /// Beyond this many servers, the least recently used one is stopped.
@@ -89,7 +98,41 @@ impl Languages {
             timeout_ms => Duration::from_millis(timeout_ms.min(1 << 32)),
         };
         let deadline = CLOCK.now() + timeout;
-        let subject = self.find_subject(&request, &server).await?;
+        let path = self.context.absolute(&request.path);
+        match request.operation() {
+            Operation::Diagnostics if !request.only_if_warm && path.is_dir() => {
+                self.survey(&request, &server, path, deadline).await
+            }
+            Operation::Declarations if path.is_dir() => {
+                self.survey(&request, &server, path, deadline).await
+            }
+            Operation::Declarations => {
+                let subject = self.find_subject(&request, &server).await?;
+                let in_file = self
+                    .survey(&request, &server, subject.file, deadline)
+                    .await?;
+                if !in_file.findings.is_empty() || !in_file.unchecked_files.is_empty() {
+                    return Ok(in_file);
+                }
+                self.survey(&request, &server, subject.root, deadline).await
+            }
+            _ => {
+                let subject = self.find_subject(&request, &server).await?;
+                self.ask_server(&request, &server, subject, None, deadline)
+                    .await
+            }
+        }
+    }
+
+    /// Asks the server of `subject`'s project about that file, or about all the files of `scope`.
+    async fn ask_server(
+        &self,
+        request: &QueryRequest,
+        server: &LanguageServer,
+        subject: project::Subject,
+        scope: Option<&Scope>,
+        deadline: Duration,
+    ) -> Result<QueryResponse> {
         let Some(slot) = self.slot(&server.name, &subject, !request.only_if_warm) else {
             return Ok(QueryResponse::default());
         };
@@ -100,7 +143,7 @@ impl Languages {
 
         state.record_exit();
         if let Some(session) = &mut state.session {
-            let is_reusable = session.server == server
+            let is_reusable = session.server == *server
                 && session
                     .sync_changes(&subject.file, request.only_if_warm)
                     .await?;
@@ -113,15 +156,22 @@ impl Languages {
             None if request.only_if_warm => return Ok(QueryResponse::default()),
             None => {
                 state
-                    .start(&server, &slot.root, &self.context, deadline)
+                    .start(server, &slot.root, &self.context, deadline)
                     .await?
             }
         };
-        let answer = state
-            .session
-            .insert(session)
-            .answer(&request, subject.file, deadline)
-            .await;
+        let session = state.session.insert(session);
+        let answer = match scope {
+            Some(scope) => {
+                session
+                    .survey(request, &subject.file, scope, deadline)
+                    .await
+            }
+            None if request.operation() == Operation::CausedErrors => {
+                session.caused_errors(&subject.file, deadline).await
+            }
+            None => session.answer(request, subject.file, deadline).await,
+        };
         state.record_exit();
         let answer = answer?;
         let mut mentioned = lock(&slot.mentioned);
@@ -234,5 +284,15 @@ impl LanguageService for Languages {
             .await
             .map_err(|error| Reason::Internal.because(error.to_string()))?;
         Ok(Response::new(answer?))
+    }
+
+    async fn apply_rename(
+        &self,
+        request: Request<ApplyRenameRequest>,
+    ) -> Result<Response<ApplyRenameResponse>, Status> {
+        let files = request.into_inner().files;
+        let context = self.context.clone();
+        let split_links = blocking::run(move || rewrite::apply(files, &context)).await?;
+        Ok(Response::new(ApplyRenameResponse { split_links }))
     }
 }

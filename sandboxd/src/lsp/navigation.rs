@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::{
     connection::list,
     findings::{RawAnswer, RawFinding},
+    rename,
     session::Session,
     text,
 };
@@ -31,7 +32,13 @@ impl Session {
             Operation::Unspecified => {
                 return Err(Reason::InvalidInput.because("no operation is given"));
             }
-            Operation::Diagnostics => return Ok(None),
+            Operation::Diagnostics | Operation::Declarations | Operation::CausedErrors => {
+                return Ok(None);
+            }
+            Operation::Rename => {
+                params["newName"] = request.new_name.as_str().into();
+                rename::METHOD
+            }
             Operation::Symbols => return Ok(Some(("textDocument/documentSymbol", params))),
             Operation::WorkspaceSymbols => {
                 return Ok(Some(("workspace/symbol", json!({"query": request.query}))));
@@ -106,15 +113,23 @@ fn from_location(location: &Value, finding: Finding) -> RawFinding {
     RawFinding::new(path, range, finding)
 }
 
+pub(super) fn symbol_kind(symbol: &Value) -> &'static str {
+    SYMBOL_KINDS
+        .split(' ')
+        .nth(symbol["kind"].as_u64().unwrap_or(0) as usize)
+        .unwrap_or("symbol")
+}
+
+pub(super) fn is_function(kind: &str) -> bool {
+    ["function", "method", "constructor"].contains(&kind)
+}
+
 /// Adds a tree of symbols. The recursion is bounded by the JSON parser's depth limit.
 fn add_symbols(symbols: &Value, file: &Path, depth: u32, findings: &mut Vec<RawFinding>) {
     let mut symbols: Vec<_> = list(symbols).collect();
     symbols.sort_by_key(|symbol| symbol["range"]["start"]["line"].as_u64());
     for symbol in symbols {
-        let kind = SYMBOL_KINDS
-            .split(' ')
-            .nth(symbol["kind"].as_u64().unwrap_or(0) as usize)
-            .unwrap_or("symbol");
+        let kind = symbol_kind(symbol);
         let finding = Finding {
             kind: kind.into(),
             text: symbol["name"].as_str().unwrap_or_default().into(),
@@ -126,7 +141,7 @@ fn add_symbols(symbols: &Value, file: &Path, depth: u32, findings: &mut Vec<RawF
             None => RawFinding::new(Ok(file.into()), &symbol["selectionRange"], finding),
         });
         // Symbols that are local to a function are left out.
-        if !["function", "method", "constructor"].contains(&kind) {
+        if !is_function(kind) {
             add_symbols(&symbol["children"], file, depth + 1, findings);
         }
     }

@@ -37,6 +37,12 @@ pub(super) fn subject(
         file = first_source(file, server).ok_or_else(no_source)?;
     }
     files::open(&file)?;
+    let root = root_of(&file, server, context);
+    Ok(Subject { file, root })
+}
+
+/// The root of the project that a file with a resolved path belongs to.
+pub(super) fn root_of(file: &Path, server: &LanguageServer, context: &DaemonContext) -> PathBuf {
     let top = if file.starts_with(&context.workspace) {
         &context.workspace
     } else {
@@ -57,18 +63,21 @@ pub(super) fn subject(
     let fallback = [&context.workdir, &context.workspace]
         .into_iter()
         .find(|directory| file.starts_with(directory));
-    let root = marked
+    marked
         .or(fallback.map(PathBuf::as_path))
         .or(file.parent())
         .unwrap_or(top)
-        .to_owned();
-    Ok(Subject { file, root })
+        .to_owned()
 }
 
 pub(super) fn language<'a>(file: &Path, server: &'a LanguageServer) -> Option<&'a String> {
     server
         .extensions
         .get(&file.extension()?.to_str()?.to_lowercase())
+}
+
+pub(super) fn is_language(file: &Path, server: &LanguageServer, id: &str) -> bool {
+    language(file, server).is_some_and(|language| language.starts_with(id))
 }
 
 fn first_source(top: PathBuf, server: &LanguageServer) -> Option<PathBuf> {

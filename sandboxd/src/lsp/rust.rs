@@ -9,8 +9,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     cargo::{Check, Report},
+    diagnostics::to_finding,
     findings::RawAnswer,
     session::Session,
+    sources::Scope,
 };
 
 /// The false errors that rust-analyzer reports for code that a macro would have generated.
@@ -36,25 +38,14 @@ impl Session {
         problems: &mut Vec<Value>,
         raw: &mut RawAnswer,
     ) -> Result<()> {
-        let options: Value =
-            serde_json::from_str(&self.server.initialization_options_json).unwrap_or_default();
-        let lacks_crates = !raw.complaint.is_empty();
-        let lacks_macros = lacks_crates || options["procMacro"]["enable"] == false;
-        problems.retain(|problem| {
-            let code = problem["code"].as_str().unwrap_or_default();
-            let is_false = (lacks_macros && FALSE_WITHOUT_MACROS.contains(&code))
-                || (lacks_crates && FALSE_WITHOUT_CRATES.contains(&code));
-            !is_false
-        });
+        self.remove_false_errors(problems);
         raw.uncompiled = !compile;
-        if !compile || self.connection.server_state().hints.status["health"] == "error" {
+        if !compile || !self.can_compile() {
             return Ok(());
         }
-        let report = self.compile(file, options).await?;
-        // Missing standard library sources do not affect the compiler, but a failed build script does.
-        let is_harmless = raw.complaint.matches("Failed to").count()
-            <= raw.complaint.matches("for sysroot").count();
-        if report.problems.iter().any(is_error) {
+        let report = self.compile(file).await?;
+        let is_harmless = is_harmless(&raw.complaint);
+        if report.problems.iter().any(|(_, problem)| is_error(problem)) {
             raw.complaint.clear();
         } else if let Some(other) = report.broken_file {
             raw.complaint = format!(
@@ -68,16 +59,68 @@ impl Session {
                 .unwrap_or_default();
         }
         problems.retain(|problem| !raw.complaint.is_empty() || is_unlinked(problem));
-        problems.extend(report.problems);
+        problems.extend(report.problems.into_iter().map(|(_, problem)| problem));
         Ok(())
     }
 
+    /// Checks all of `scope` with one run of the compiler.
+    pub(super) async fn compile_all(&mut self, scope: &Scope) -> Result<RawAnswer> {
+        let report = self.compile(&scope.path).await?;
+        let mut raw = RawAnswer::default();
+        let compiled = scope
+            .files
+            .iter()
+            .filter(|file| report.compiled.contains(*file))
+            .count();
+        raw.checked_files = compiled as u64;
+        let reason = if report.failure.is_some() {
+            "errors stopped the compiler before it finished them"
+        } else {
+            "no crate includes them with the current features and target"
+        };
+        raw.skip_files(scope.files.len() - compiled, reason);
+        let has_errors = report.broken_file.is_some()
+            || report.problems.iter().any(|(_, problem)| is_error(problem));
+        if !has_errors {
+            let complaint = self.complaint();
+            if let Some(message) = report.failure {
+                raw.complaint = format!("`cargo check` fails: {message}");
+            } else if !is_harmless(&complaint) {
+                raw.complaint = complaint;
+            }
+        }
+        for (file, problem) in &report.problems {
+            raw.findings.push(to_finding(problem, file));
+        }
+        Ok(raw)
+    }
+
+    /// Whether cargo can load the project.
+    pub(super) fn can_compile(&self) -> bool {
+        self.connection.server_state().hints.status["health"] != "error"
+    }
+
+    pub(super) fn remove_false_errors(&self, problems: &mut Vec<Value>) {
+        let lacks_crates = !self.complaint().is_empty();
+        let lacks_macros = lacks_crates || self.options()["procMacro"]["enable"] == false;
+        problems.retain(|problem| {
+            let code = problem["code"].as_str().unwrap_or_default();
+            let is_false = (lacks_macros && FALSE_WITHOUT_MACROS.contains(&code))
+                || (lacks_crates && FALSE_WITHOUT_CRATES.contains(&code));
+            !is_false
+        });
+    }
+
+    fn options(&self) -> Value {
+        serde_json::from_str(&self.server.initialization_options_json).unwrap_or_default()
+    }
+
     /// Runs `cargo check`. If the query times out, the check keeps running, so the next query finds more crates built.
-    async fn compile(&mut self, file: &Path, options: Value) -> Result<Report> {
+    async fn compile(&mut self, scope: &Path) -> Result<Report> {
         let check = Check {
             server: self.started.clone(),
-            options,
-            file: file.to_owned(),
+            options: self.options(),
+            scope: scope.to_owned(),
             watch: self.watch.clone(),
             context: self.context.clone(),
         };
@@ -93,6 +136,11 @@ impl Session {
 /// Whether this is the one hint that matters: the file belongs to no crate, so nothing checks it.
 pub(super) fn is_unlinked(problem: &Value) -> bool {
     problem["code"] == "unlinked-file"
+}
+
+/// Missing standard library sources do not affect the compiler, but a failed build script does.
+fn is_harmless(complaint: &str) -> bool {
+    complaint.matches("Failed to").count() <= complaint.matches("for sysroot").count()
 }
 
 fn is_error(problem: &Value) -> bool {

@@ -22,7 +22,7 @@ use super::{
     diagnostics::BARRIER,
     dialect::{self, Dialect},
     external::ExternalSources,
-    findings, program, project,
+    findings, program, project, rename,
     text::{self, Text},
     watch::Watch,
 };
@@ -43,7 +43,7 @@ pub(super) struct Session {
     /// A logical clock that ticks with each change sent to the server. Document versions are taken from it.
     pub clock: u64,
     /// How many queries in a row have timed out.
-    consecutive_timeouts: u32,
+    pub consecutive_timeouts: u32,
     /// Whether the server has been ready at least once.
     pub is_warm: bool,
     pub watch: Arc<Mutex<Watch>>,
@@ -53,6 +53,8 @@ pub(super) struct Session {
     pub external: Option<ExternalSources>,
     /// The run of `cargo check` whose result has not been taken.
     pub check: Option<AbortOnDropHandle<Result<Report>>>,
+    /// The text of each file that is being changed, from before the change.
+    pub kept_texts: BTreeMap<PathBuf, Arc<Text>>,
 }
 
 pub(super) struct Document {
@@ -162,6 +164,7 @@ impl Session {
             library_mtimes: BTreeMap::new(),
             external: None,
             check: None,
+            kept_texts: BTreeMap::new(),
         })
     }
 
@@ -188,6 +191,9 @@ impl Session {
         let path = file.clone();
         let text = Arc::new(blocking::run(move || Text::read(&path)).await?);
         self.sync_document(&file, text.clone());
+        if request.keep_text {
+            self.keep_text(&file, text.clone());
+        }
         let lsp_request = self.lsp_request(request, &file)?;
         let is_ready = match CLOCK
             .timeout_at(deadline, self.wait_until_ready(&file))
@@ -201,10 +207,11 @@ impl Session {
         };
         let asked = async {
             match lsp_request {
+                // A rename or diagnostics from before the server has loaded the project cannot be trusted.
+                Some((rename::METHOD, _)) | None if !is_ready => Ok(findings::RawAnswer::default()),
+                Some((rename::METHOD, params)) => self.plan_rename(params).await,
                 Some((method, params)) => self.navigate(method, params, &file).await,
-                None if is_ready => self.diagnose(&file, request).await,
-                // Diagnostics from before the server has loaded the project cannot be trusted.
-                None => Ok(findings::RawAnswer::default()),
+                None => self.diagnose(&file, request).await,
             }
         };
         let deadline = if is_ready {
@@ -244,6 +251,14 @@ impl Session {
             Dialect::Unknown if needs_whole_project || raw.unversioned => Readiness::Unconfirmed,
             _ => Readiness::Ready,
         };
+        self.respond(raw, readiness).await
+    }
+
+    pub(super) async fn respond(
+        &self,
+        raw: findings::RawAnswer,
+        readiness: Readiness,
+    ) -> Result<QueryResponse> {
         let open = raw
             .paths()
             .filter_map(|path| Some((path.to_owned(), self.documents.get(path)?.text.clone())))
@@ -255,7 +270,7 @@ impl Session {
     }
 
     /// Whether the server or the compiler is known to be at work.
-    fn is_busy(&self) -> bool {
+    pub(super) fn is_busy(&self) -> bool {
         let server_state = self.connection.server_state();
         let is_compiling = self
             .check
@@ -299,7 +314,7 @@ impl Session {
         blocking::run(move || Ok(ExternalSources::scan(libraries, server, &lock(&watch)))).await
     }
 
-    async fn wait_until_ready(&mut self, file: &Path) -> Result<()> {
+    pub(super) async fn wait_until_ready(&mut self, file: &Path) -> Result<()> {
         if self.dialect == Dialect::Typescript && !self.is_warm {
             self.ask_tsserver("semanticDiagnosticsSync", file).await?;
         }

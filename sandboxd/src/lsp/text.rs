@@ -90,7 +90,12 @@ impl Text {
                 .because(format!("line {line} has no {missing}"))
                 .hint(format!("it reads: {}", snippet(text, 0))));
         };
-        let offset = self.line_starts[index] + within;
+        let (line, character) = self.lsp_position(self.line_starts[index] + within);
+        Ok(json!({"line": line, "character": character}))
+    }
+
+    /// Converts a byte offset to the protocol's line and column.
+    pub(super) fn lsp_position(&self, offset: usize) -> (u64, u64) {
         let line = self
             .lsp_line_starts
             .partition_point(|start| *start <= offset)
@@ -98,11 +103,15 @@ impl Text {
         let character = self.content[self.lsp_line_starts[line]..offset]
             .encode_utf16()
             .count();
-        Ok(json!({"line": line, "character": character}))
+        (line as u64, character as u64)
     }
 
-    /// Converts a server's position to the caller's line, column and source text. A position out of range is clamped.
-    pub(super) fn locate(&self, line: u64, units: u64) -> (u32, u32, String) {
+    pub(super) fn has_lsp_line(&self, line: u64) -> bool {
+        line < self.lsp_line_starts.len() as u64
+    }
+
+    /// Converts a server's position to a byte offset. A position out of range is clamped.
+    pub(super) fn offset(&self, line: u64, units: u64) -> usize {
         let index = (line as usize).min(self.lsp_line_starts.len() - 1);
         let text = self.line(&self.lsp_line_starts, index);
         let mut seen = 0;
@@ -110,7 +119,12 @@ impl Text {
             seen += character.len_utf16() as u64;
             seen > units
         });
-        let offset = self.lsp_line_starts[index] + within.map_or(text.len(), |(start, _)| start);
+        self.lsp_line_starts[index] + within.map_or(text.len(), |(start, _)| start)
+    }
+
+    /// Converts a server's position to the caller's line, column and source text.
+    pub(super) fn locate(&self, line: u64, units: u64) -> (u32, u32, String) {
+        let offset = self.offset(line, units);
         let line = self.line_starts.partition_point(|start| *start <= offset);
         let before = self.content[self.line_starts[line - 1]..offset]
             .chars()
@@ -125,19 +139,22 @@ impl Text {
 
 /// Returns the offset of `word` as a whole word in `line`, preferring an occurrence outside quotes.
 fn find_word(line: &str, word: &str) -> Option<usize> {
-    if word.is_empty() {
-        return None;
-    }
-    let in_word = |character: char| character.is_alphanumeric() || character == '_';
-    let is_whole = |start: &usize| {
-        !line[..*start].ends_with(in_word) && !line[start + word.len()..].starts_with(in_word)
-    };
     let open_quotes =
         |start: &usize| ['"', '\''].map(|quote| line[..*start].matches(quote).count() % 2);
-    line.match_indices(word)
-        .map(|(start, _)| start)
-        .filter(is_whole)
-        .min_by_key(open_quotes)
+    occurrences(line, word).min_by_key(open_quotes)
+}
+
+pub(super) fn in_word(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
+}
+
+/// The offsets at which `text` has `word` as a whole word.
+pub(super) fn occurrences<'a>(text: &'a str, word: &'a str) -> impl Iterator<Item = usize> + 'a {
+    memchr::memmem::find_iter(text.as_bytes(), word.as_bytes()).filter(move |start| {
+        !word.is_empty()
+            && !text[..*start].ends_with(in_word)
+            && !text[start + word.len()..].starts_with(in_word)
+    })
 }
 
 /// Returns `line`, or the part around `column` if it is long.

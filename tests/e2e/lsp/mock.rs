@@ -8,7 +8,14 @@ use serde_json::json;
 use super::{diagnostics, places};
 
 /// Creates a sandbox with the mock server, and with the keys in `more` in its profile.
-fn with_server(oddities: &str, more: &str) -> Sandbox {
+pub(super) fn with_server(oddities: &str, more: &str) -> Sandbox {
+    let sandbox =
+        Target::Local.sandbox_in(rig_with_server(oddities, more), &["--mode", "allow_all"]);
+    sandbox.put(&[("a.txt", "fine\nBAD\n"), ("target.txt", "the target\n")]);
+    sandbox
+}
+
+pub(super) fn rig_with_server(oddities: &str, more: &str) -> Rig {
     let rig = Rig::default();
     let directory = rig.directory(&[("server.py", include_str!("server.py"))]);
     rig.configure(&format!(
@@ -16,9 +23,7 @@ fn with_server(oddities: &str, more: &str) -> Sandbox {
          lsp.servers.mock = {{ command = 'python3 {0}/server.py {oddities}', extensions = ['.txt'], settings.own.level = 3, root_markers = ['project'] }}",
         directory.display()
     ));
-    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
-    sandbox.put(&[("a.txt", "fine\nBAD\n"), ("target.txt", "the target\n")]);
-    sandbox
+    rig
 }
 
 fn starts(sandbox: &Sandbox) -> usize {
@@ -253,7 +258,7 @@ fn a_wrong_question_names_what_is_wrong() {
 }
 
 /// Creates a sandbox in which the mock acts as rust-analyzer, with the real cargo that builds these tests.
-fn with_rust_analyzer(mode: &str) -> Sandbox {
+pub(super) fn with_rust_analyzer(mode: &str) -> Sandbox {
     let rig = Rig::default();
     let directory = rig.directory(&[("server.py", include_str!("server.py"))]);
     let sysroot = Ran::from(

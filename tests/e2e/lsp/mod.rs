@@ -3,7 +3,9 @@
 mod mock;
 mod project_code;
 mod real;
+mod rename;
 mod setup;
+mod whole_project;
 
 use sandboxd_tests::Sandbox;
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 //! pyright, gopls, rust-analyzer and Deno: from conda-forge or rustup on `local`, and as the images have them.
 
-use sandboxd_tests::{Rig, Sandbox, Target, host, image};
-use serde_json::json;
+use sandboxd_tests::{Rig, Sandbox, Target, eventually, host, image};
+use serde_json::{Value, json};
 
 use super::{diagnostics, places, without_sysroot_note};
 
@@ -15,6 +15,8 @@ struct Project {
     other: (&'static str, &'static str),
     /// The names of the parameter's type and of the string type.
     types: [&'static str; 2],
+    /// A file in which the types `Ring` and `Cube` each have a method `size`, on lines 3 and 5.
+    methods: (&'static str, &'static str),
 }
 
 const PYTHON: Project = Project {
@@ -30,6 +32,10 @@ const PYTHON: Project = Project {
     ),
     other: ("deep/other.py", "import library\nlibrary.double(1)\n"),
     types: ["int", "str"],
+    methods: (
+        "solids.py",
+        "# Solids\nclass Ring:\n    def size(self): return 1\nclass Cube:\n    def size(self): return 2\n",
+    ),
 };
 const GO: Project = Project {
     language: "go",
@@ -44,6 +50,10 @@ const GO: Project = Project {
     ),
     other: ("other.go", "package app\nvar C = double(1)\n"),
     types: ["int", "string"],
+    methods: (
+        "solids.go",
+        "package app\ntype Ring struct{}\nfunc (Ring) size() {}\ntype Cube struct{}\nfunc (*Cube) size() {}\nvar _, _ = Ring.size, (*Cube).size\n",
+    ),
 };
 const RUST: Project = Project {
     language: "rust",
@@ -70,6 +80,10 @@ const RUST: Project = Project {
         "pub fn call() -> u32 {\n    crate::library::double(1)\n}\n",
     ),
     types: ["u8", "\\&str"],
+    methods: (
+        "src/main.rs",
+        "fn main() { Ring.size(); Cube.size() }\nstruct Ring;\nimpl Ring { fn size(&self) {} }\nstruct Cube;\nimpl Cube { fn size(&self) {} }\n",
+    ),
 };
 const TYPESCRIPT: Project = Project {
     language: "typescript",
@@ -87,6 +101,10 @@ const TYPESCRIPT: Project = Project {
         "import * as library from '../library.ts';\nlibrary.double(1);\n",
     ),
     types: ["number", "string"],
+    methods: (
+        "solids.ts",
+        "import { double } from './library.ts';\nexport class Ring {\n  size() { return double.length; } }\nexport class Cube {\n  size() { return 2; } }\n",
+    ),
 };
 
 pub(super) fn on_local(language: &str, mode: &str) -> Sandbox {
@@ -158,7 +176,7 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
         "{found:?}"
     );
     host::kill(host::daemon_pid(&sandbox));
-    sandboxd_tests::eventually("it has stopped", || sandbox.facts()["state"] == "stopped");
+    eventually("it has stopped", || sandbox.facts()["state"] == "stopped");
     let line = call.lines().nth(2).unwrap();
     let character = line[..line.find("double").unwrap()].chars().count() + 1;
     let text = sandbox.text(
@@ -227,19 +245,124 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
     assert_ne!(state(other), "clean");
 }
 
+fn works_across_files(project: &Project, start: fn(&str, &str) -> Sandbox) {
+    let sandbox = start(project.language, "allow_all");
+    let Project {
+        library: (library, declaration),
+        user: (user, _),
+        other: (other, _),
+        methods: (solids, _),
+        types,
+        ..
+    } = *project;
+    sandbox.put(
+        &[
+            project.settings,
+            &[
+                project.library,
+                project.user,
+                project.other,
+                project.methods,
+            ],
+        ]
+        .concat(),
+    );
+    let check = || sandbox.data("lsp", json!({"operation": "diagnostics"}));
+    let paths = |findings: &Value| {
+        let findings = findings.as_array().unwrap().iter();
+        Vec::from_iter(
+            findings.map(|found| found["path"].as_str().unwrap().replace("/workspace/", "")),
+        )
+    };
+
+    let broken = check();
+    assert!(
+        broken["state"] == "problems" && paths(&broken["results"]) == [user],
+        "{broken}"
+    );
+    let by_name =
+        |operation, name| sandbox.text("lsp", json!({"operation": operation, "query": name}));
+    assert!(by_name("definition", "double").starts_with(&format!("{library}:2:")));
+    assert!(by_name("references", "double").contains(&format!("{other}:2:")));
+    assert!(by_name("hover", "double").contains(types[0]));
+    assert!(by_name("definition", "Cube.size").starts_with(&format!("{solids}:5:")));
+    if project.language != "python" {
+        assert!(by_name("implementation", "Shape").starts_with(&format!("{library}:4:")));
+    }
+    let rename =
+        |name, new_name| json!({"operation": "rename", "query": name, "new_name": new_name});
+    let several = sandbox.failure("lsp", rename("size", "volume"), "ambiguous_match");
+    assert!(
+        several.contains(&format!("{solids}:3:")) && several.contains(&format!("{solids}:5:")),
+        "{several}"
+    );
+
+    // This mends `user`, and breaks `other`. Undoing it does the opposite.
+    let changed = declaration.replacen(
+        &format!("{})", types[0]),
+        &format!("{})", types[1].replace('\\', "")),
+        1,
+    );
+    let write = |content: &str| sandbox.data("write", json!({"path": library, "content": content}));
+    // A busy machine may miss the short time limit.
+    eventually("the error in the other file is reported", || {
+        write(declaration);
+        write(&changed)
+            .get("new_errors_elsewhere")
+            .is_some_and(|errors| paths(errors) == [other])
+    });
+    eventually("an error that was there before is not reported", || {
+        write(&changed);
+        write(
+            &format!("{changed}\n")
+                .replace("return 2", "return 3")
+                .replace("{ 2 }", "{ 3 }"),
+        )["new_errors_elsewhere"]
+            == json!([])
+    });
+    write(declaration);
+    sandbox.bash(&format!("sed -i 's/\"21\"/21/; s/$/\\r/' {user}"));
+    let clean = check();
+    assert!(
+        clean["state"] == "clean" && clean["checked_files"].as_u64() >= Some(4),
+        "{clean}"
+    );
+
+    let expected = [library, user, other].map(|path| {
+        String::from_utf8(sandbox.get(path))
+            .unwrap()
+            .replace("double", "twice")
+    });
+    sandbox.failure("lsp", rename("double", "not-a-name"), "invalid_input");
+    let diff = sandbox.text("lsp", rename("double", "twice"));
+    for (path, expected) in [library, user, other].into_iter().zip(expected) {
+        assert!(
+            diff.contains(&format!("+++ /workspace/{path}\n@@ ")),
+            "{diff}"
+        );
+        assert_eq!(String::from_utf8(sandbox.get(path)).unwrap(), expected);
+    }
+    sandbox.text("lsp", rename("Cube.size", "volume"));
+    assert!(by_name("definition", "size").starts_with(&format!("{solids}:3:")));
+    assert_eq!(check()["state"], "clean");
+}
+
 macro_rules! cases {
-    ($($name:ident = $project:ident $start:ident),*) => {$(
+    ($test:ident: $($name:ident = $project:ident $start:ident),*) => {$(
         #[test]
         #[ignore = "run by tests/run"]
         fn $name() {
-            works(&$project, $start);
+            $test(&$project, $start);
         }
     )*};
 }
 
-cases!(conda_pyright = PYTHON on_local, conda_gopls = GO on_local, conda_deno = TYPESCRIPT on_local);
-cases!(rustup_rust_analyzer = RUST with_rust_toolchain);
-cases!(docker_pyright = PYTHON in_image, docker_gopls = GO in_image, docker_rust_analyzer = RUST in_image);
+cases!(works: conda_pyright = PYTHON on_local, conda_gopls = GO on_local, conda_deno = TYPESCRIPT on_local);
+cases!(works: rustup_rust_analyzer = RUST with_rust_toolchain);
+cases!(works_across_files: conda_pyright_across_files = PYTHON on_local, conda_gopls_across_files = GO on_local);
+cases!(works_across_files: conda_deno_across_files = TYPESCRIPT on_local, rustup_rust_analyzer_across_files = RUST with_rust_toolchain);
+cases!(works_across_files: docker_gopls_across_files = GO in_image, docker_rust_analyzer_across_files = RUST in_image);
+cases!(works: docker_pyright = PYTHON in_image, docker_gopls = GO in_image, docker_rust_analyzer = RUST in_image);
 
 #[test]
 #[ignore = "run by tests/run"]
@@ -456,6 +579,22 @@ fn conda_pyright_calls_clean_only_what_it_has_checked_as_it_is() {
                 "incomplete",
             ),
         ],
+    );
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn conda_pyright_does_not_call_a_project_clean_if_it_skips_a_file() {
+    let sandbox = on_local("python", "default");
+    sandbox.put(&[
+        ("pyrightconfig.json", r#"{"ignore": ["skipped.py"]}"#),
+        ("skipped.py", "count: int = ''"),
+        ("fine.py", ""),
+    ]);
+    let data = sandbox.data("lsp", json!({"operation": "diagnostics"}));
+    assert!(
+        data["state"] == "incomplete" && data["checked_files"] == 1 && data["unchecked_files"] == 1,
+        "{data}"
     );
 }
 

@@ -1,12 +1,18 @@
-"""A language server that reports each line with BAD in it. Its arguments are the ways in which it is odd."""
+"""A language server that reports each line with BAD in it. Its arguments are the ways in which it is odd.
 
+`def NAME` declares a name, and `use NAME` is an error unless some file declares that name.
+"""
+
+import glob
 import json
 import os
+import re
 import sys
 import threading
 
 ODD = set(sys.argv[1:])
 documents = {}
+opened = set()
 writing = threading.Lock()
 loaded = False
 reloaded = False
@@ -32,8 +38,39 @@ def ask(method, params):
     return message
 
 
+def sources():
+    """The text of each file. As in pyright, a file that is not open keeps its byte-order mark."""
+    texts = {}
+    for path in glob.glob(f"{os.getcwd()}/**/*.txt", recursive=True) + glob.glob(f"{os.getcwd()}/.*/*.txt"):
+        with open(path, "rb") as file:
+            content = file.read()
+        texts[f"file://{path}"] = content.decode("utf-16" if content.startswith(b"\xff\xfe") else "utf-8", "replace")
+    return texts | {uri: documents[uri] for uri in opened}
+
+
+def is_bad(line):
+    if line.startswith("use "):
+        return not any(f"def {line[4:]}" in text.splitlines() for text in sources().values())
+    return "BAD" in line
+
+
 def bad_lines(uri):
-    return [n for n, line in enumerate(documents[uri].splitlines()) if "BAD" in line]
+    return [n for n, line in enumerate(documents[uri].splitlines()) if is_bad(line)]
+
+
+def matches(pattern, text):
+    for n, line in enumerate(text.splitlines()):
+        for found in re.finditer(pattern, line):
+            span = {"start": {"line": n, "character": found.start()}, "end": {"line": n, "character": found.end()}}
+            yield found[0], span
+
+
+def rename(uri, position, new_name):
+    name = re.match(r"\w*", documents[uri].splitlines()[position["line"]][position["character"] :])[0]
+    return {
+        other: [{"range": span, "newText": new_name} for _, span in matches(rf"\b{name}\b", text)]
+        for other, text in sources().items()
+    }
 
 
 def at(line):
@@ -88,6 +125,7 @@ def demand():
 def take_text(document, text):
     uri = document["uri"]
     documents[uri] = text
+    opened.add(uri)
     if "CRASH" in text and "pull" not in ODD:
         sys.exit("out of cheese")
     if "versions" in ODD:
@@ -111,6 +149,8 @@ def answer(method, params):
     if method == "textDocument/diagnostic" and "failing" not in ODD:
         if "CRASH" in documents[uri]:
             sys.exit("out of cheese")
+        if "HANG" in documents[uri]:
+            return None
         return {"result": {"kind": "full", "items": problems(uri)}}
     if method == "textDocument/diagnostic":
         return {"error": {"code": -32603, "message": "no idea"}}
@@ -125,6 +165,11 @@ def answer(method, params):
     if method == "textDocument/definition":
         is_known = loaded or "typescript" not in ODD
         return {"result": {"uri": "file:///workspace/target.txt" if is_known else uri, "range": at(0)}}
+    if method == "textDocument/documentSymbol" and "outline" in ODD:
+        declared = matches(r"(?<=def )\w+", documents[uri])
+        return {"result": [{"name": name, "kind": 12, "range": s, "selectionRange": s} for name, s in declared]}
+    if method == "textDocument/rename":
+        return {"result": {"changes": rename(uri, params["position"], params["newName"])}}
     if method == "textDocument/hover":
         return None
     return {"error": {"code": -32601, "message": "unknown"}}
@@ -152,4 +197,5 @@ while True:
     elif method == "textDocument/didChange":
         take_text(params["textDocument"], params["contentChanges"][0]["text"])
     elif method == "textDocument/didClose" and "silent" not in ODD:
+        opened.discard(params["textDocument"]["uri"])
         publish(params["textDocument"]["uri"], [])

@@ -14,16 +14,24 @@ pub enum Verdict<Plan> {
 impl Ruling {
     /// Awaits `prepare` for the call's plan, unless the call is denied. A denied call is not even prepared, because
     /// preparing may use the operator's credential. A plan that `is_already_done` needs no approval.
+    ///
+    /// `further_rulings` are those on what only the plan reveals. They can make this ruling stricter.
     pub async fn prepare<Plan>(
-        &self,
+        &mut self,
         prepare: impl Future<Output = Result<Plan>>,
+        further_rulings: impl FnOnce(&Plan) -> Vec<Self>,
         is_already_done: impl FnOnce(&Plan) -> bool,
     ) -> Result<Verdict<Plan>> {
         if self.decision == Decision::Deny {
-            let message = format!("this call is denied: {}", self.why);
-            return Ok(Verdict::Deny(denial(message)));
+            return Ok(self.refuse());
         }
         let plan = prepare.await?;
+        for ruling in further_rulings(&plan) {
+            self.tighten(ruling);
+        }
+        if self.decision == Decision::Deny {
+            return Ok(self.refuse());
+        }
         if self.decision == Decision::Ask && !is_already_done(&plan) {
             return Ok(Verdict::Ask(PendingPlan(plan)));
         }
@@ -31,6 +39,10 @@ impl Ruling {
             plan,
             approval: None,
         }))
+    }
+
+    fn refuse<Plan>(&self) -> Verdict<Plan> {
+        Verdict::Deny(denial(format!("this call is denied: {}", self.why)))
     }
 }
 

@@ -77,6 +77,29 @@ impl Ruling {
         self.forbid_new_rules(why);
     }
 
+    /// Adds the ruling on one more thing that the call would do. The result never allows more than either.
+    pub(crate) fn tighten(&mut self, other: Self) {
+        if other.decision > self.decision {
+            *self = other;
+            return;
+        }
+        if (self.decision, other.decision) != (Decision::Ask, Decision::Ask) {
+            return;
+        }
+        if self.rules.is_empty() && !other.rules.is_empty() {
+            self.why = other.why;
+            self.rules = other.rules;
+        }
+        match other.narrowest {
+            Ok(more) => {
+                if let Ok(rules) = &mut self.narrowest {
+                    rules.extend(more);
+                }
+            }
+            Err(why) => self.forbid_new_rules(&why),
+        }
+    }
+
     /// Combines the rulings of two nested policies, and returns the stricter. Between equal decisions, one that a rule
     /// made wins over one that a mode made, and otherwise `outer` wins.
     pub(crate) fn stricter(inner: Self, outer: Self) -> Self {

@@ -1,9 +1,10 @@
-//! Reports the errors that a change introduced, by comparing a file's diagnostics before and after it.
+//! Reports the errors that a change introduced, by comparing diagnostics before and after it.
 //!
 //! This never starts a language server, and never fails the change.
 
 use std::time::Duration;
 
+use sandboxctl_policy::SandboxPaths;
 use sandboxctl_tools::tool::{Context, Output, ToolOutcome, count};
 use sandboxd_proto::{
     Reason,
@@ -17,12 +18,16 @@ use super::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the server has for the files that may depend on the changed one.
+const OTHER_FILES_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_SHOWN: usize = 10;
+const OTHER_FILES_LATE: &str = "[The language server did not check other files in time. Use lsp]";
 
 /// The errors that a file had before a change.
 pub(crate) struct Baseline {
     request: QueryRequest,
     errors: Vec<Finding>,
+    sandbox_paths: SandboxPaths,
 }
 
 enum CheckResult {
@@ -49,6 +54,7 @@ impl Baseline {
             path: path.into(),
             timeout_ms: TIMEOUT.as_millis() as u64,
             only_if_warm: true,
+            keep_text: true,
             ..Default::default()
         };
         let policy = context.policy();
@@ -65,17 +71,42 @@ impl Baseline {
             CheckResult::NoFile => Vec::new(),
             CheckResult::ServerNotRunning | CheckResult::Failed => return None,
         };
-        Some(Self { request, errors })
+        Some(Self {
+            request,
+            errors,
+            sandbox_paths,
+        })
     }
 
-    /// Checks the file again, and adds its new errors to the result. An error that only moved to another line is not
-    /// new.
+    /// Checks the file again, and adds its new errors to the result, and then those of other files. An error that only
+    /// moved to another line is not new.
     pub(crate) async fn report(
-        mut self,
+        self,
         context: &Context,
         output: &mut Output,
         outcome: &mut ToolOutcome,
     ) {
+        self.compare(true, context, output, outcome).await;
+    }
+
+    /// Like [`Self::report`], without other files. For a change that touched those too.
+    pub(super) async fn report_file(
+        self,
+        context: &Context,
+        output: &mut Output,
+        outcome: &mut ToolOutcome,
+    ) {
+        self.compare(false, context, output, outcome).await;
+    }
+
+    async fn compare(
+        mut self,
+        with_other_files: bool,
+        context: &Context,
+        output: &mut Output,
+        outcome: &mut ToolOutcome,
+    ) {
+        self.request.keep_text = false;
         let (mut errors, is_complete) = match check(&self.request, context).await {
             CheckResult::Errors {
                 errors,
@@ -99,16 +130,60 @@ impl Baseline {
                 "[This change brought {} to the file:]",
                 count(errors.len() as u64, "error", "errors")
             ));
-        } else if !is_complete {
+        }
+        let policy = context.policy();
+        let reporter = Reporter {
+            policy: &policy,
+            sandbox_paths: &self.sandbox_paths,
+        };
+        show(&errors, &reporter, output);
+        if with_other_files {
+            self.report_other_files(context, &reporter, output, outcome)
+                .await;
+        }
+        if errors.is_empty() && !is_complete {
             output.note("[The compiler has not checked this change]");
         }
-        let reporter = Reporter {
-            policy: &context.policy(),
-            sandbox_paths: &context.sandbox.spec.sandbox_paths(),
+    }
+
+    async fn report_other_files(
+        &self,
+        context: &Context,
+        reporter: &Reporter<'_>,
+        output: &mut Output,
+        outcome: &mut ToolOutcome,
+    ) {
+        let request = QueryRequest {
+            operation: daemon::Operation::CausedErrors.into(),
+            timeout_ms: OTHER_FILES_TIMEOUT.as_millis() as u64,
+            ..self.request.clone()
         };
-        for error in errors.iter().take(MAX_SHOWN) {
-            let text = reporter.format_finding(Operation::Diagnostics, error);
-            output.note(format!("{:.700}", text.trim_end()));
+        let query = async { super::query_server(&context.daemon().await?, request).await };
+        let Ok(Ok(mut answer)) = tokio::time::timeout(2 * OTHER_FILES_TIMEOUT, query).await else {
+            output.note(OTHER_FILES_LATE);
+            return;
+        };
+        if answer.readiness() == Readiness::Unspecified {
+            return;
+        }
+        answer
+            .findings
+            .retain(|error| reporter.may_read(&error.path));
+        let errors = &answer.findings;
+        outcome.data["new_errors_elsewhere"] = errors.iter().map(report::to_json).collect();
+        if errors.is_empty() {
+            if answer.readiness() == Readiness::Indexing {
+                output.note(OTHER_FILES_LATE);
+            }
+            return;
+        }
+        output.note(format!(
+            "[This change brought {} to other files:]",
+            count(errors.len() as u64, "error", "errors")
+        ));
+        show(errors, reporter, output);
+        if errors.len() > MAX_SHOWN || report::unchecked_files(&answer) > 0 {
+            output.note("[There may be more. Use lsp diagnostics without a path]");
         }
     }
 
@@ -120,6 +195,13 @@ impl Baseline {
         };
         self.errors.swap_remove(index);
         true
+    }
+}
+
+fn show(errors: &[Finding], reporter: &Reporter<'_>, output: &mut Output) {
+    for error in errors.iter().take(MAX_SHOWN) {
+        let text = reporter.format_finding(Operation::Diagnostics, error);
+        output.note(format!("{:.500}", text.trim_end()));
     }
 }
 

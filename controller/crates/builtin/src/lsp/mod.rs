@@ -1,21 +1,24 @@
 //! The `lsp` tool, and the errors that `edit` and `write` report once a server is warm.
 
 mod baseline;
+mod lookup;
+mod rename;
 mod report;
 
 use std::{path::Path, time::Duration};
 
-use sandboxctl_policy::{Effect, Intent, Permit};
+use sandboxctl_policy::{Effect, Intent, Permit, Ruling};
 use sandboxctl_sandbox::{Daemon, Spec};
 use sandboxctl_tools::tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    daemon::{self, LanguageServer, QueryRequest, QueryResponse},
+    daemon::{self, EntryKind, LanguageServer, QueryRequest, QueryResponse, StatRequest},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub(super) use self::baseline::Baseline;
+use self::{lookup::Lookup, rename::Rename, report::Reporter};
 use super::workspace::{checked_path, path_intent};
 
 const DEFAULT_TIMEOUT_MS: u32 = 60_000;
@@ -36,29 +39,71 @@ enum Operation {
     Symbols,
     WorkspaceSymbols,
     Implementation,
+    Rename,
+}
+
+impl Operation {
+    /// Whether the operation applies to one symbol.
+    fn takes_symbol(self) -> bool {
+        !matches!(
+            self,
+            Self::Diagnostics | Self::Symbols | Self::WorkspaceSymbols
+        )
+    }
+}
+
+impl From<Operation> for daemon::Operation {
+    fn from(operation: Operation) -> Self {
+        match operation {
+            Operation::Diagnostics => Self::Diagnostics,
+            Operation::Definition => Self::Definition,
+            Operation::References => Self::References,
+            Operation::Hover => Self::Hover,
+            Operation::Symbols => Self::Symbols,
+            Operation::WorkspaceSymbols => Self::WorkspaceSymbols,
+            Operation::Implementation => Self::Implementation,
+            Operation::Rename => Self::Rename,
+        }
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The query. definition, references, hover and implementation apply to the symbol at line and character.
+    /// definition, references, hover, implementation and rename apply to the symbol that query names, or that is at path and line.
     operation: Operation,
-    /// File path, absolute or relative to the working directory. For workspace_symbols, any file or directory in the project.
-    path: String,
-    /// The symbol's line, counting from 1.
+    /// A file or a directory, absolute or relative to the working directory, which is the default. symbols and line need a file.
+    path: Option<String>,
+    /// The symbol's line, counting from 1. Needed only for a local or a library's symbol, or if several have the name.
     #[schemars(range(min = 1))]
     line: Option<u32>,
     /// The symbol's column, in characters from 1. Optional if query names the symbol.
     #[schemars(range(min = 1))]
     character: Option<u32>,
-    /// The symbol's name: to search for with workspace_symbols, otherwise to find on the line.
+    /// The symbol's name, such as parse or Type.method. For workspace_symbols, a part of it.
     query: Option<String>,
+    /// For rename, the symbol's new name.
+    new_name: Option<String>,
 }
 
-pub(crate) struct Plan {
+impl Input {
+    fn is_by_name(&self) -> bool {
+        self.operation.takes_symbol() && self.line.is_none()
+    }
+}
+
+pub(crate) enum Plan {
+    Query(Query),
+    Rename(Rename),
+}
+
+pub(crate) struct Query {
     operation: Operation,
     /// One request for each server to ask.
     requests: Vec<QueryRequest>,
+    is_directory: bool,
+    /// The requests have a symbol's name, and no position yet.
+    is_by_name: bool,
 }
 
 impl Tool for Lsp {
@@ -67,10 +112,11 @@ impl Tool for Lsp {
 
     fn metadata(&self) -> ToolMetadata<'_> {
         let description = "Queries a language server about the code currently on disk. Use diagnostics to check a \
-            file after changing it, and the other operations when grep would confuse names. Returns each location as \
-            path:line:column with its source line. The first call in a project may be slow. If the server is still \
+            file, a directory or the project, and the other operations when grep would confuse names. Returns each \
+            location as path:line:column with its source line. Only rename changes files: it renames a symbol \
+            everywhere, and returns the diff. The first call in a project may be slow. If the server is still \
             indexing, the result says so and may be incomplete.";
-        ToolMetadata::new("lsp", description, Safety::Read)
+        ToolMetadata::new("lsp", description, Safety::Write)
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
@@ -79,58 +125,59 @@ impl Tool for Lsp {
                 .because(format!("this operation needs {field}"))
                 .hint("add it"));
         }
-        path_intent(Effect::Read, &input.path)
+        let path = given(&input.path).unwrap_or(".");
+        match given(&input.new_name) {
+            None => path_intent(Effect::Read, path),
+            Some(new_name) if input.operation == Operation::Rename => {
+                rename::check_name(new_name)?;
+                Ok(Intent {
+                    summary: format!(
+                        "rename {} to {new_name}",
+                        given(&input.query).unwrap_or("a symbol")
+                    ),
+                    ..path_intent(Effect::Edit, path)?
+                })
+            }
+            Some(_) => Err(Reason::InvalidInput
+                .because("only rename takes new_name")
+                .hint("leave it out, or set operation to rename")),
+        }
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        let path = checked_path(intent);
-        let configured = context
-            .spec
-            .language_servers(context.policy().may_run_code());
-        let servers = match server_for(&path, &configured) {
-            Some(server) => vec![server],
-            None if input.operation == Operation::WorkspaceSymbols => configured,
-            None => return Err(unsupported_file(&path, &configured)),
-        };
-        let operation = match input.operation {
-            Operation::Diagnostics => daemon::Operation::Diagnostics,
-            Operation::Definition => daemon::Operation::Definition,
-            Operation::References => daemon::Operation::References,
-            Operation::Hover => daemon::Operation::Hover,
-            Operation::Symbols => daemon::Operation::Symbols,
-            Operation::WorkspaceSymbols => daemon::Operation::WorkspaceSymbols,
-            Operation::Implementation => daemon::Operation::Implementation,
-        };
-        let timeout_ms = context
-            .spec
-            .tools
-            .lsp
-            .as_ref()
-            .and_then(|lsp| lsp.timeout_ms)
-            .unwrap_or(DEFAULT_TIMEOUT_MS);
-        let request = |server| QueryRequest {
-            server: Some(server),
-            operation: operation.into(),
-            path: path.clone(),
-            line: input.line.unwrap_or(0),
-            column: input.character.unwrap_or(0),
-            query: input.query.clone().unwrap_or_default(),
-            timeout_ms: timeout_ms.into(),
-            only_if_warm: false,
-            compile: context.policy().may_run_code(),
-        };
-        Ok(Plan {
-            operation: input.operation,
-            requests: servers.into_iter().map(request).collect(),
+        let query = Query::new(&input, checked_path(intent), context).await?;
+        if input.operation != Operation::Rename {
+            return Ok(Plan::Query(query));
+        }
+        let rename = Rename::plan(query, context).await?;
+        intent.summary += &format!(" in {}", rename.describe_files());
+        Ok(Plan::Rename(rename))
+    }
+
+    fn further_rulings(&self, plan: &Plan) -> Vec<Ruling> {
+        match plan {
+            Plan::Query(_) => Vec::new(),
+            Plan::Rename(rename) => rename.rulings.clone(),
+        }
+    }
+
+    async fn preview(&self, plan: &mut Plan, _: &Context) -> Result<String> {
+        Ok(match plan {
+            Plan::Query(_) => String::new(),
+            Plan::Rename(rename) => rename.preview(),
         })
     }
 
     fn run_timeout(&self, plan: &Plan) -> Duration {
-        let timeout_ms = plan
+        let Plan::Query(query) = plan else {
+            return GRACE_PERIOD;
+        };
+        let timeout_ms = query
             .requests
             .first()
             .map_or(0, |request| request.timeout_ms);
-        Duration::from_millis(timeout_ms) + GRACE_PERIOD
+        let rounds = if query.is_by_name { 2 } else { 1 };
+        Duration::from_millis(rounds * timeout_ms) + GRACE_PERIOD
     }
 
     async fn run(
@@ -139,50 +186,122 @@ impl Tool for Lsp {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let Plan {
-            operation,
-            requests,
-        } = permit.into_plan();
+        let query = match permit.into_plan() {
+            Plan::Query(query) => query,
+            Plan::Rename(rename) => return rename.apply(context, output).await,
+        };
         let daemon = context.daemon().await?;
-        let queries = requests
-            .into_iter()
-            .map(|request| query_server(&daemon, request));
-        let results = futures_util::future::join_all(queries).await;
-
-        let any_succeeded = results.iter().any(Result::is_ok);
-        let mut answers = Vec::new();
-        for result in results {
-            match result {
-                Ok(answer) => answers.push(answer),
-                // A directory need not have a file of every language.
-                Err(failure) if any_succeeded && failure.reason == Reason::NotFound => {}
-                Err(failure) => return Err(failure),
-            }
-        }
-        let reporter = report::Reporter {
+        let reporter = Reporter {
             policy: &context.policy(),
             sandbox_paths: &daemon.sandbox_paths(),
         };
-        Ok(reporter.report(operation, answers, output))
+        let answers = if query.is_by_name {
+            match lookup::find(&daemon, query.requests, &reporter).await? {
+                Lookup::Found(request) => vec![query_server(&daemon, *request).await?],
+                Lookup::Incomplete(answers) => answers,
+            }
+        } else {
+            let answers = query_servers(&daemon, query.requests).await?;
+            answers.into_iter().map(|(_, answer)| answer).collect()
+        };
+        Ok(reporter.report(query.operation, query.is_directory, answers, output))
     }
+}
+
+impl Query {
+    async fn new(input: &Input, path: String, context: &Context) -> Result<Self> {
+        let is_by_name = input.is_by_name();
+        let is_directory = (is_by_name || input.operation == Operation::Diagnostics)
+            && is_directory(&path, context).await?;
+        let may_run_code = context.policy().may_run_code();
+        let configured = context.spec.language_servers(may_run_code);
+        let servers = match server_for(&path, &configured) {
+            _ if is_directory => configured,
+            Some(server) => vec![server],
+            None if input.operation == Operation::WorkspaceSymbols => configured,
+            None => return Err(unsupported_file(&path, &configured)),
+        };
+        let settings = context.spec.tools.lsp.as_ref();
+        let timeout_ms = settings
+            .and_then(|lsp| lsp.timeout_ms)
+            .unwrap_or(DEFAULT_TIMEOUT_MS);
+        let request = |server| QueryRequest {
+            server: Some(server),
+            operation: daemon::Operation::from(input.operation).into(),
+            path: path.clone(),
+            line: input.line.unwrap_or(0),
+            column: input.character.unwrap_or(0),
+            query: input.query.clone().unwrap_or_default(),
+            timeout_ms: timeout_ms.into(),
+            compile: may_run_code,
+            new_name: input.new_name.clone().unwrap_or_default(),
+            ..Default::default()
+        };
+        Ok(Self {
+            operation: input.operation,
+            requests: servers.into_iter().map(request).collect(),
+            is_directory,
+            is_by_name,
+        })
+    }
+}
+
+/// The value of an optional field, unless it is empty.
+fn given(field: &Option<String>) -> Option<&str> {
+    field.as_deref().filter(|text| !text.is_empty())
 }
 
 /// Describes the field that the operation needs and the input lacks, if there is one.
 fn missing_field(input: &Input) -> Option<&'static str> {
-    let has_query = input.query.as_ref().is_some_and(|query| !query.is_empty());
+    let has_path = given(&input.path).is_some();
+    let has_query = given(&input.query).is_some();
     let has_line = input.line.is_some_and(|line| line > 0);
     let has_column = match input.character {
         Some(character) => character > 0,
         None => has_query,
     };
     match input.operation {
-        Operation::Diagnostics | Operation::Symbols => None,
+        Operation::Diagnostics => None,
+        Operation::Symbols if has_path => None,
+        Operation::Symbols => Some("path"),
         Operation::WorkspaceSymbols if has_query => None,
         Operation::WorkspaceSymbols => Some("query"),
-        _ if !has_line => Some("line, which counts from 1"),
+        Operation::Rename if given(&input.new_name).is_none() => Some("new_name"),
+        _ if input.is_by_name() && has_query => None,
+        _ if !has_line => Some("line, which counts from 1, or the symbol's name alone as query"),
+        _ if !has_path => Some("path, to go with line"),
         _ if !has_column => Some("character, which counts from 1, or the name as query"),
         _ => None,
     }
+}
+
+async fn is_directory(path: &str, context: &Context) -> Result<bool> {
+    let daemon = context.daemon().await?;
+    let request = StatRequest { path: path.into() };
+    let entry = daemon.files().stat(request).await?.into_inner().entry;
+    Ok(entry.is_some_and(|entry| entry.kind() == EntryKind::Folder))
+}
+
+/// Asks several servers at once. Returns each answer with its request.
+async fn query_servers(
+    daemon: &Daemon,
+    requests: Vec<QueryRequest>,
+) -> Result<Vec<(QueryRequest, QueryResponse)>> {
+    let queries = requests
+        .iter()
+        .map(|request| query_server(daemon, request.clone()));
+    let results = futures_util::future::join_all(queries).await;
+    let any_succeeded = results.iter().any(Result::is_ok);
+    let mut answers = Vec::new();
+    for (request, result) in requests.into_iter().zip(results) {
+        match result {
+            Ok(answer) => answers.push((request, answer)),
+            // A directory need not have a file of every language.
+            Err(failure) if any_succeeded && failure.reason == Reason::NotFound => {}
+            Err(failure) => return Err(failure),
+        }
+    }
+    Ok(answers)
 }
 
 fn unsupported_file(path: &str, servers: &[LanguageServer]) -> Failure {

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 use super::Operation;
 use crate::workspace::quote_name;
 
+const MAX_REASONS: usize = 10;
+
 /// Formats findings, and withholds those in files that the policy forbids reading.
 pub(super) struct Reporter<'a> {
     pub policy: &'a Policy,
@@ -20,25 +22,28 @@ impl Reporter<'_> {
     pub(super) fn report(
         &self,
         operation: Operation,
+        is_directory: bool,
         answers: Vec<QueryResponse>,
         output: &mut Output,
     ) -> ToolOutcome {
         let mut findings = Vec::new();
         let mut notes = Vec::new();
         let mut hover = String::new();
-        let indexing = answers.iter().any(|answer| {
-            ![Readiness::Ready, Readiness::Unconfirmed].contains(&answer.readiness())
-        });
+        let indexing = answers.iter().any(is_indexing);
+        let mut checked = 0_u64;
+        let mut unchecked = 0_u64;
         for answer in answers {
+            checked = checked.saturating_add(answer.checked_files);
+            unchecked = unchecked.saturating_add(unchecked_files(&answer));
             notes.extend(caveats(&answer));
             hover += &answer.text;
             findings.extend(answer.findings);
         }
         // The policy has checked only the queried file. The other operations can return locations in any file.
         let total = findings.len();
-        if ![Operation::Diagnostics, Operation::Symbols].contains(&operation)
-            && self.policy.has_path_rules()
-        {
+        let is_one_file =
+            !is_directory && [Operation::Diagnostics, Operation::Symbols].contains(&operation);
+        if !is_one_file && self.policy.has_path_rules() {
             findings.retain(|finding| self.may_read(&finding.path));
         }
         let withheld = total - findings.len();
@@ -67,6 +72,11 @@ impl Reporter<'_> {
         if is_empty && !indexing {
             if !complete {
                 output.note("[Nothing was found, but that is not certain]");
+            } else if operation == Operation::Diagnostics && is_directory {
+                output.note(format!(
+                    "[Clean: no problems in {}]",
+                    count(checked, "file", "files")
+                ));
             } else if operation == Operation::Diagnostics {
                 output.note("[Clean: no problems in this file]");
             } else {
@@ -83,10 +93,12 @@ impl Reporter<'_> {
             Operation::Diagnostics => "clean",
             _ => "complete",
         };
-        ToolOutcome::new(
-            outcome,
-            json!({"state": state, "complete": complete, "results": Value::from_iter(findings.iter().map(to_json))}),
-        )
+        let mut data = json!({"state": state, "complete": complete, "results": Value::from_iter(findings.iter().map(to_json))});
+        if operation == Operation::Diagnostics && is_directory {
+            data["checked_files"] = checked.into();
+            data["unchecked_files"] = unchecked.into();
+        }
+        ToolOutcome::new(outcome, data)
     }
 
     pub(super) fn may_read(&self, path: &str) -> bool {
@@ -141,9 +153,25 @@ impl Reporter<'_> {
     }
 }
 
+pub(super) fn is_indexing(answer: &QueryResponse) -> bool {
+    ![Readiness::Ready, Readiness::Unconfirmed].contains(&answer.readiness())
+}
+
+pub(super) fn unchecked_files(answer: &QueryResponse) -> u64 {
+    answer
+        .unchecked_files
+        .values()
+        .copied()
+        .fold(0, u64::saturating_add)
+}
+
 /// Lists the reasons why an answer may be incomplete.
-fn caveats(answer: &QueryResponse) -> Vec<String> {
+pub(super) fn caveats(answer: &QueryResponse) -> Vec<String> {
     let mut caveats = Vec::new();
+    for (reason, files) in answer.unchecked_files.iter().take(MAX_REASONS) {
+        let files = count(*files, "file was", "files were");
+        caveats.push(format!("{files} not checked: {reason:.600}"));
+    }
     if answer.omitted > 0 {
         caveats.push(format!("{} more are left out", answer.omitted));
     }

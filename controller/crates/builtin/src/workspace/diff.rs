@@ -11,7 +11,7 @@ use super::format::LineEndings;
 const DIFF_TIMEOUT: Duration = Duration::from_millis(200);
 const CONTEXT_LINES: usize = 3;
 
-pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
+pub(crate) fn unified(path: &str, hunks: &[Hunk]) -> String {
     let path = super::quote_name(path);
     let mut text = format!("--- {path}\n+++ {path}\n");
     let deadline = Instant::now() + DIFF_TIMEOUT;

@@ -88,7 +88,7 @@ fn is_notebook(path: &str) -> bool {
 }
 
 /// Notes in the result that the file no longer shares its content with its other hard links.
-fn report_split_links(split_links: u64, output: &mut Output, outcome: &mut ToolOutcome) {
+pub(super) fn report_split_links(split_links: u64, output: &mut Output, outcome: &mut ToolOutcome) {
     if split_links > 0 {
         let links = count(
             split_links,

@@ -162,7 +162,7 @@ impl<'a> Call<'a> {
             sandbox.refuse_if_paused()?;
         }
 
-        let ruling = with_step_timeout(
+        let mut ruling = with_step_timeout(
             &sandbox,
             DEFAULT_STEP_TIMEOUT,
             self.judge(metadata, &mut intent),
@@ -170,12 +170,13 @@ impl<'a> Call<'a> {
         .instrument(debug_span!("judge"))
         .await?;
 
-        let prepare = parsed.prepare(&ruling, &mut intent, &self.context);
+        let prepare = parsed.prepare(&mut ruling, &mut intent, &self.context);
         let prepared = with_step_timeout(&sandbox, metadata.step_timeout, prepare)
             .instrument(debug_span!("prepare"))
             .await?;
-        // The tool may have made its summary more exact.
+        // The tool may have made its summary more exact, and its plan may have made the ruling stricter.
         self.entry.summarize(&intent.summary);
+        self.note_ruling(&ruling);
 
         let permitted = match prepared {
             PreparedCall::Permitted(permitted) if ruling.decision() == Decision::Ask => {
@@ -275,17 +276,21 @@ impl<'a> Call<'a> {
             ruling.keep_asking();
         }
 
+        self.note_ruling(&ruling);
+        Ok(ruling)
+    }
+
+    fn note_ruling(&mut self, ruling: &Ruling) {
         self.entry.decision = Some(ruling.decision().name());
         self.entry.decided_by = match ruling.decision() {
             Decision::Allow | Decision::Deny => Some("policy".into()),
             Decision::Ask => None,
         };
         self.entry.rule = Some(if ruling.rules.is_empty() {
-            format!("mode {}", policy.mode())
+            format!("mode {}", self.context.policy().mode())
         } else {
             ruling.rules.join(", ")
         });
-        Ok(ruling)
     }
 
     /// Makes a script ask if its `ls` would follow a link to a path that the rules restrict.
@@ -352,7 +357,7 @@ impl<'a> Call<'a> {
             self.may_have_changed_sandbox = true;
         }
         let _write_guard = match safety {
-            Safety::Write => Some(sandbox.writing().await),
+            Safety::Write if effect != Effect::Read => Some(sandbox.writing().await),
             _ => None,
         };
         let timeout = permitted.run_timeout();

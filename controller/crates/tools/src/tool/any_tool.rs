@@ -82,7 +82,7 @@ pub trait ParsedCall: Send {
     /// Applies the policy's ruling. The tool's `prepare` runs only if the ruling does not deny the call.
     async fn prepare(
         self: Box<Self>,
-        ruling: &Ruling,
+        ruling: &mut Ruling,
         intent: &mut Intent,
         context: &Context,
     ) -> Result<PreparedCall>;
@@ -173,14 +173,18 @@ impl<T: Tool> ErasedTool for T {
 impl<T: Tool> ParsedCall for Adapter<T, T::Input> {
     async fn prepare(
         self: Box<Self>,
-        ruling: &Ruling,
+        ruling: &mut Ruling,
         intent: &mut Intent,
         context: &Context,
     ) -> Result<PreparedCall> {
         let Self { tool, state: input } = *self;
         let prepare = async { tool.prepare(input, intent, context).await };
         let verdict = ruling
-            .prepare(prepare, |plan| tool.is_already_done(plan))
+            .prepare(
+                prepare,
+                |plan| tool.further_rulings(plan),
+                |plan| tool.is_already_done(plan),
+            )
             .await?;
         Ok(match verdict {
             Verdict::Allow(permit) => PreparedCall::Permitted(Adapter::boxed(tool, permit)),

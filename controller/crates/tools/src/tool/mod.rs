@@ -33,7 +33,7 @@ mod untrusted;
 use std::{sync::Arc, time::Duration};
 
 use sandboxctl_host::secrets::Secrets;
-use sandboxctl_policy::{Intent, Permit};
+use sandboxctl_policy::{Intent, Permit, Ruling};
 use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{
     Result,
@@ -124,6 +124,12 @@ pub trait Tool: Send + Sync + 'static {
     /// The changes in full, for a call whose preview only sums them up. An operator sees them on request.
     fn patch(&self, _plan: &Self::Plan) -> impl Future<Output = Result<String>> + Send {
         async { Ok(String::new()) }
+    }
+
+    /// The policy's rulings on what only `prepare` could find out, such as the files that a rename changes. The call must pass
+    /// each of them as well as its own.
+    fn further_rulings(&self, _plan: &Self::Plan) -> Vec<Ruling> {
+        Vec::new()
     }
 
     /// Whether `prepare` has found nothing to do. Such a call needs no approval, so `run` must then change nothing outside the
