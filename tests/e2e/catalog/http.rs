@@ -403,7 +403,6 @@ fn a_string_is_converted_where_the_schema_allows_none() {
     let echo = Service::echo();
     let keys = format!(
         "url = '{}/a'\nbody = {{ id = '{{{{id}}}}', sizes = '{{{{sizes}}}}', limit = '{{{{limit}}}}' }}
-        input.properties.id.type = 'string'
         input.properties.sizes = {{ type = 'array', items.type = 'integer' }}
         input.properties.limit = {{ type = 'integer', default = 5, maximum = 9 }}",
         echo.url

@@ -83,7 +83,9 @@ fn convert(data: &[u8]) -> ImageResult<Answer> {
     }
     let is_animated = is_animated(data, format)?;
     let is_oversized = width.max(height) > MAX_SIDE;
-    if !is_oversized && !is_animated && data.len() <= MAX_IMAGE_BYTES {
+    // The decoder fills in the rest of a JPEG that is cut off. An API's decoder may refuse it.
+    let lacks_end = format == ImageFormat::Jpeg && !data.ends_with(b"\xff\xd9");
+    if !is_oversized && !is_animated && !lacks_end && data.len() <= MAX_IMAGE_BYTES {
         let media_type = format.to_mime_type().into();
         return Ok(Answer::Unchanged { media_type });
     }
@@ -209,6 +211,13 @@ mod tests {
         let (image, change) = converted(&gif);
         assert_eq!(*image.to_rgba8().get_pixel(0, 0), colours[0]);
         assert!(change.starts_with("Its first frame is shown as image/png"));
+    }
+
+    #[test]
+    fn a_jpeg_that_is_cut_off_is_never_passed_on() {
+        let whole = encoded(200, 200, ImageFormat::Jpeg);
+        let answer = convert(&whole[..whole.len() - 100]);
+        assert!(!matches!(answer, Ok(Answer::Unchanged { .. })));
     }
 
     #[test]
