@@ -11,9 +11,10 @@ pub(super) fn mask(json: &str) -> Option<String> {
             b'\\' => escaped = in_string,
             b'"' => in_string = !in_string,
             b'N' | b'I' if !in_string => {
-                let word = ["NaN", "Infinity"]
-                    .into_iter()
-                    .find(|word| json[index..].starts_with(word))?;
+                let mut words = ["NaN", "Infinity"].into_iter();
+                let Some(word) = words.find(|word| json[index..].starts_with(word)) else {
+                    continue;
+                };
                 let bytes = masked.get_or_insert_with(|| json.as_bytes().to_vec());
                 bytes[index..index + word.len()].fill(b'1');
             }
@@ -40,6 +41,6 @@ mod tests {
             Some(r#"["NaN \" NaN\\", 111, -11111111]"#)
         );
         assert_eq!(mask(r#"{"NaN": 1}"#), None);
-        assert_eq!(mask("[NaN, None]"), None);
+        assert_eq!(mask("[None]"), None);
     }
 }

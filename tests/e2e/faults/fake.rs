@@ -406,3 +406,32 @@ fn slow_silence_ends_at_the_deadline_of_the_call() {
         "outcome_unknown",
     );
 }
+
+#[test]
+fn a_daemon_of_an_earlier_release_gets_no_list_of_changes_and_its_lines_are_counted() {
+    let fake = Fake::attach();
+    let edits = Arc::new(AtomicUsize::new(0));
+    let own_edits = edits.clone();
+    fake.answers(move |method| {
+        own_edits.fetch_add(usize::from(method == "Edit"), Ordering::Relaxed);
+        let file = |path: &str| FileMatches {
+            path: path.into(),
+            lines: vec![Line::default(); 2],
+            count: 0,
+        };
+        once(GrepResponse {
+            files: vec![file("a"), file("a"), file("b")],
+            omissions: Some(Default::default()),
+            files_in_scope: 2,
+        })
+    });
+    let change = json!({"old_string": "a", "new_string": "b"});
+    let input = json!({"path": "a", "edits": [change, change]});
+    fake.sandbox.failure("edit", input, "setup");
+    assert_eq!(edits.load(Ordering::Relaxed), 0);
+    let input = json!({"pattern": "a", "count": true, "limit": 1});
+    assert_eq!(
+        fake.sandbox.text("grep", input),
+        "a:4\n[Stopped at the limit of 1 file. There are more]"
+    );
+}
