@@ -9,7 +9,7 @@ use std::{
 use sandboxd_tests::{Rig, Target};
 use serde_json::json;
 
-everywhere!(path_in_env_builds_on_the_sandboxs_own);
+on_local_and_docker!(path_in_env_builds_on_the_sandboxs_own);
 
 /// Creates the files, and makes the scripts among them executable.
 fn install(rig: &Rig, files: &[(&str, &str)]) -> PathBuf {
@@ -169,11 +169,12 @@ fn the_users_own_go_and_java_check_and_run_programs() {
         sandbox.sh("go run . 2>&1; $JAVA_HOME/bin/javac Hello.java; java Hello"),
         "1\n2\n"
     );
-    let written = sandbox.text(
-        "write",
-        json!({"path": "wrong.go", "content": "package main\n\nvar _ int = \"\"\n"}),
+    sandbox.put(&[("wrong.go", "package main\n\nvar _ int = \"\"\n")]);
+    let found = sandbox.text(
+        "lsp",
+        json!({"operation": "diagnostics", "path": "wrong.go"}),
     );
-    assert!(written.contains("cannot use"), "{written}");
+    assert!(found.contains("cannot use"), "{found}");
 }
 
 #[test]

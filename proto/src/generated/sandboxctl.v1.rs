@@ -956,8 +956,8 @@ pub struct Sandbox {
     /// When the sandbox's files will be deleted unless its lifetime is extended, in milliseconds since the Unix epoch.
     #[prost(int64, optional, tag = "33")]
     pub deletion_ms: ::core::option::Option<i64>,
-    /// The files in the mounted directory that the sandbox cannot read, or sees only with their credentials removed. The
-    /// list may be empty until the sandbox is next used.
+    /// The files in the mounted directory that the sandbox cannot read, or sees only with their credentials removed. Those in
+    /// the repository of a linked worktree have absolute paths. The list may be empty until the sandbox is next used.
     #[prost(string, repeated, tag = "34")]
     pub withheld: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
     /// Set if the workspace can be lost before the sandbox is removed.
@@ -4375,7 +4375,7 @@ pub struct StatusResponse {
     #[prost(uint64, tag = "10")]
     pub warm: u64,
     /// Increases whenever requests gain a field that would be unsafe to ignore, as an older controller would. Level 1 has
-    /// `user` on file calls, ranged reads, `only_hosts` and `BuildOptions.backend`.
+    /// `user` on file calls, ranged reads, `only_hosts`, `BuildOptions.backend`, the rules of `Update` and the filters of `Log`.
     #[prost(uint32, tag = "11")]
     pub api_level: u32,
 }
@@ -5570,7 +5570,7 @@ pub struct WriteFilesResponse {
     pub written: ::core::option::Option<super::super::sandboxd::v1::WriteManyResponse>,
 }
 /// A request to replace text in a file.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct EditFileRequest {
     /// The sandbox's name or ID.
     #[prost(string, tag = "1")]

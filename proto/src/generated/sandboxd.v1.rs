@@ -1113,6 +1113,9 @@ pub struct ReadTextRequest {
     /// The user to act as, as in `StartRequest.user`. Empty for the sandbox's user.
     #[prost(string, tag = "5")]
     pub user: ::prost::alloc::string::String,
+    /// Whether to treat each CR as an LF, and send it as one, in a file that has no LF.
+    #[prost(bool, tag = "6")]
+    pub convert_cr: bool,
 }
 /// One message in a `ReadText` stream.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1144,7 +1147,7 @@ pub struct TextSummary {
     /// The number of lines in the file. Absent if the file was not read to the end.
     #[prost(uint64, optional, tag = "2")]
     pub total_lines: ::core::option::Option<u64>,
-    /// The encoding: `UTF-8`, `UTF-16LE` or `UTF-16BE`.
+    /// The encoding: `UTF-8`, `UTF-16LE` or `UTF-16BE`. A file in `UTF-32LE` or `UTF-32BE` counts as binary.
     #[prost(string, tag = "3")]
     pub encoding: ::prost::alloc::string::String,
     /// Whether some bytes were invalid in that encoding.
@@ -1162,6 +1165,9 @@ pub struct TextSummary {
     /// Whether the file starts with a byte-order mark.
     #[prost(bool, tag = "8")]
     pub byte_order_mark: bool,
+    /// Whether `ReadTextRequest.convert_cr` applied to this file.
+    #[prost(bool, tag = "9")]
+    pub converted_cr: bool,
 }
 /// A file to change, with preconditions for the change.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1246,12 +1252,12 @@ pub struct WriteManyResponse {
     pub split: ::prost::alloc::vec::Vec<u32>,
 }
 /// A request to replace text in a file.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct EditRequest {
     /// The file to edit.
     #[prost(message, optional, tag = "1")]
     pub target: ::core::option::Option<Target>,
-    /// The text to find. An LF in this text also matches CRLF.
+    /// The text to find. An LF in this text also matches CRLF, and CR in a file that has no LF.
     #[prost(string, tag = "2")]
     pub old_text: ::prost::alloc::string::String,
     /// The replacement text. Its line endings are converted to those used at the match.
@@ -1270,6 +1276,23 @@ pub struct EditRequest {
     /// Whether to return the file's full new content.
     #[prost(bool, tag = "7")]
     pub return_content: bool,
+    /// Up to 100 changes, each applied to the result of the one before. If one fails, the file is not changed. Leave
+    /// `old_text`, `new_text` and `replace_all` unset, so that a peer that ignores this field rejects the request.
+    #[prost(message, repeated, tag = "8")]
+    pub changes: ::prost::alloc::vec::Vec<TextChange>,
+}
+/// One of several changes to a file.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct TextChange {
+    /// The text to find, as in `EditRequest.old_text`.
+    #[prost(string, tag = "1")]
+    pub old_text: ::prost::alloc::string::String,
+    /// The replacement text, as in `EditRequest.new_text`.
+    #[prost(string, tag = "2")]
+    pub new_text: ::prost::alloc::string::String,
+    /// Whether to replace every match. Otherwise, there must be exactly one match.
+    #[prost(bool, tag = "3")]
+    pub replace_all: bool,
 }
 /// The result of `Edit`.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -1348,6 +1371,15 @@ pub struct NoMatch {
     /// Whether the file contains invalid UTF-8.
     #[prost(bool, tag = "2")]
     pub malformed: bool,
+    /// The part of `closest` that corresponds to the text to find. It can start and end inside a line.
+    #[prost(message, optional, tag = "3")]
+    pub counterpart: ::core::option::Option<Excerpt>,
+    /// Whether the file contains a NUL byte.
+    #[prost(bool, tag = "4")]
+    pub binary: bool,
+    /// The position in `EditRequest.changes` of the change that failed, starting at 0.
+    #[prost(uint32, tag = "5")]
+    pub change: u32,
 }
 /// Details of an edit whose text was found more than once.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -1358,6 +1390,9 @@ pub struct SeveralMatches {
     /// The first line of each of the first few matches.
     #[prost(message, repeated, tag = "2")]
     pub matches: ::prost::alloc::vec::Vec<Excerpt>,
+    /// The position in `EditRequest.changes` of the change that failed, starting at 0.
+    #[prost(uint32, tag = "3")]
+    pub change: u32,
 }
 /// The type of a directory entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
@@ -2286,6 +2321,9 @@ pub struct Omissions {
     /// Files that `Scope.withheld` excluded.
     #[prost(message, optional, tag = "7")]
     pub withheld: ::core::option::Option<Omitted>,
+    /// Files that start with the byte-order mark of UTF-32.
+    #[prost(message, optional, tag = "8")]
+    pub utf32: ::core::option::Option<Omitted>,
 }
 /// A request to find files by name.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -2328,6 +2366,13 @@ pub struct GrepRequest {
     /// Whether to return only the paths of matching files, without lines.
     #[prost(bool, tag = "7")]
     pub files_only: bool,
+    /// Whether to return the number of matching lines in each file, instead of the lines. Overrides `files_only`.
+    #[prost(bool, tag = "8")]
+    pub count_only: bool,
+    /// Ends the search once it has this many matching lines, or files with `files_only` or `count_only`. Those are the first
+    /// results of a full search. Some later ones may follow them, with gaps. Zero for a full search.
+    #[prost(uint64, tag = "9")]
+    pub stop_after: u64,
 }
 /// A batch of matches.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -2351,6 +2396,9 @@ pub struct FileMatches {
     /// The matching lines and their context, in file order.
     #[prost(message, repeated, tag = "2")]
     pub lines: ::prost::alloc::vec::Vec<Line>,
+    /// The number of matching lines. Set only with `GrepRequest.count_only`.
+    #[prost(uint64, tag = "3")]
+    pub count: u64,
 }
 /// A matching line, or a context line.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -3014,6 +3062,19 @@ pub struct MarkRequest {
 /// Confirms that the repository was marked.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct MarkResponse {}
+/// A request to set the default author of commits.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct SetDefaultAuthorRequest {
+    /// The author's name.
+    #[prost(string, tag = "1")]
+    pub name: ::prost::alloc::string::String,
+    /// The author's email address.
+    #[prost(string, tag = "2")]
+    pub email: ::prost::alloc::string::String,
+}
+/// Confirms that commits have an author.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct SetDefaultAuthorResponse {}
 /// A request to mark every repository in the workspace.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct MarkAllRequest {
@@ -3333,6 +3394,31 @@ pub mod repo_service_client {
                 .insert(GrpcMethod::new("sandboxd.v1.RepoService", "MarkAll"));
             self.inner.unary(req, path, codec).await
         }
+        /// Sets the name and the email address for commits, each only if git's configuration in the sandbox gives none.
+        pub async fn set_default_author(
+            &mut self,
+            request: impl tonic::IntoRequest<super::SetDefaultAuthorRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::SetDefaultAuthorResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.RepoService/SetDefaultAuthor",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.RepoService", "SetDefaultAuthor"));
+            self.inner.unary(req, path, codec).await
+        }
         /// Lists the branches with recent commits that no remote-tracking branch has.
         pub async fn list_unpushed(
             &mut self,
@@ -3407,6 +3493,14 @@ pub mod repo_service_server {
             &self,
             request: tonic::Request<super::MarkAllRequest>,
         ) -> std::result::Result<tonic::Response<super::MarkAllResponse>, tonic::Status>;
+        /// Sets the name and the email address for commits, each only if git's configuration in the sandbox gives none.
+        async fn set_default_author(
+            &self,
+            request: tonic::Request<super::SetDefaultAuthorRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::SetDefaultAuthorResponse>,
+            tonic::Status,
+        >;
         /// Lists the branches with recent commits that no remote-tracking branch has.
         async fn list_unpushed(
             &self,
@@ -3706,6 +3800,52 @@ pub mod repo_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = MarkAllSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxd.v1.RepoService/SetDefaultAuthor" => {
+                    #[allow(non_camel_case_types)]
+                    struct SetDefaultAuthorSvc<T: RepoService>(pub Arc<T>);
+                    impl<
+                        T: RepoService,
+                    > tonic::server::UnaryService<super::SetDefaultAuthorRequest>
+                    for SetDefaultAuthorSvc<T> {
+                        type Response = super::SetDefaultAuthorResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::SetDefaultAuthorRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as RepoService>::set_default_author(&inner, request)
+                                    .await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = SetDefaultAuthorSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(
@@ -4284,6 +4424,9 @@ pub struct HelloResponse {
     /// Whether file and archive calls honour `user`, `offset` and `length`. An older daemon ignores those fields.
     #[prost(bool, tag = "8")]
     pub has_file_options: bool,
+    /// Whether `FileService.Edit` honours `changes`.
+    #[prost(bool, tag = "9")]
+    pub has_edit_changes: bool,
 }
 /// A request to set the daemon's deadline, replacing any earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -5650,7 +5793,7 @@ pub struct QueryRequest {
     /// The type of the query.
     #[prost(enumeration = "Operation", tag = "2")]
     pub operation: i32,
-    /// The file's path. For workspace symbols, this may be a directory.
+    /// The file's path. For workspace symbols, diagnostics and declarations, this may be a directory.
     #[prost(string, tag = "3")]
     pub path: ::prost::alloc::string::String,
     /// The line of the position to query.
@@ -5672,6 +5815,12 @@ pub struct QueryRequest {
     /// code.
     #[prost(bool, tag = "9")]
     pub compile: bool,
+    /// The symbol's new name, for a rename.
+    #[prost(string, tag = "10")]
+    pub new_name: ::prost::alloc::string::String,
+    /// Whether to keep the file's current text, for a later query of caused errors.
+    #[prost(bool, tag = "11")]
+    pub keep_text: bool,
 }
 /// The result of a query. If the server times out, fails or exits, the call returns an error and never an empty result.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -5697,6 +5846,61 @@ pub struct QueryResponse {
     /// Whether the server did not say which version of the file its diagnostics apply to.
     #[prost(bool, tag = "7")]
     pub unversioned: bool,
+    /// The changes of a rename, by file.
+    #[prost(message, repeated, tag = "8")]
+    pub renamed_files: ::prost::alloc::vec::Vec<RenamedFile>,
+    /// The number of files that a query of several files has checked.
+    #[prost(uint64, tag = "9")]
+    pub checked_files: u64,
+    /// The number of files that such a query has not checked, for each reason.
+    #[prost(btree_map = "string, uint64", tag = "10")]
+    pub unchecked_files: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        u64,
+    >,
+}
+/// The changes that a rename makes to one file.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct RenamedFile {
+    /// The absolute path, with all symbolic links resolved.
+    #[prost(string, tag = "1")]
+    pub path: ::prost::alloc::string::String,
+    /// The SHA-256 of the content that the changes apply to, in hex.
+    #[prost(string, tag = "2")]
+    pub sha256: ::prost::alloc::string::String,
+    /// The changes, in order. They do not overlap.
+    #[prost(message, repeated, tag = "3")]
+    pub replacements: ::prost::alloc::vec::Vec<TextReplacement>,
+    /// The changed lines with their context. `ApplyRename` ignores them.
+    #[prost(message, repeated, tag = "4")]
+    pub hunks: ::prost::alloc::vec::Vec<Hunk>,
+}
+/// New text for a range of a file. Offsets count the bytes after the byte-order mark, with UTF-16 converted to UTF-8.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct TextReplacement {
+    /// The offset of the range's first byte.
+    #[prost(uint64, tag = "1")]
+    pub start: u64,
+    /// The offset after the range's last byte.
+    #[prost(uint64, tag = "2")]
+    pub end: u64,
+    /// The new text.
+    #[prost(string, tag = "3")]
+    pub text: ::prost::alloc::string::String,
+}
+/// A request to write the changes of a rename.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ApplyRenameRequest {
+    /// The files to change.
+    #[prost(message, repeated, tag = "1")]
+    pub files: ::prost::alloc::vec::Vec<RenamedFile>,
+}
+/// Confirms that every file was changed.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ApplyRenameResponse {
+    /// The number of other hard links that the files had. Those links keep the old content.
+    #[prost(uint64, tag = "1")]
+    pub split_links: u64,
 }
 /// A diagnostic, location or symbol in a file.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -5732,7 +5936,7 @@ pub struct Finding {
 pub enum Operation {
     /// Not a valid operation. The request is rejected.
     Unspecified = 0,
-    /// Lists a file's errors and warnings.
+    /// Lists the errors and warnings of a file, or of the source files in a directory.
     Diagnostics = 1,
     /// Finds the definition of the symbol at a position.
     Definition = 2,
@@ -5746,6 +5950,14 @@ pub enum Operation {
     WorkspaceSymbols = 6,
     /// Finds the implementations of the symbol at a position.
     Implementation = 7,
+    /// Computes the changes that rename the symbol at a position. No file is written.
+    Rename = 8,
+    /// Finds the symbols that have exactly the name in `query`, which may be qualified, as in `Type.method`. Searches a
+    /// directory, or a file and, if that declares no such symbol, its project.
+    Declarations = 9,
+    /// Lists the errors that a file's changes since the last query with `keep_text` have caused in other files. Only the
+    /// files that are most likely to depend on it are checked.
+    CausedErrors = 10,
 }
 impl Operation {
     /// String value of the enum field names used in the ProtoBuf definition.
@@ -5762,6 +5974,9 @@ impl Operation {
             Self::Symbols => "OPERATION_SYMBOLS",
             Self::WorkspaceSymbols => "OPERATION_WORKSPACE_SYMBOLS",
             Self::Implementation => "OPERATION_IMPLEMENTATION",
+            Self::Rename => "OPERATION_RENAME",
+            Self::Declarations => "OPERATION_DECLARATIONS",
+            Self::CausedErrors => "OPERATION_CAUSED_ERRORS",
         }
     }
     /// Creates an enum from field names used in the ProtoBuf definition.
@@ -5775,6 +5990,9 @@ impl Operation {
             "OPERATION_SYMBOLS" => Some(Self::Symbols),
             "OPERATION_WORKSPACE_SYMBOLS" => Some(Self::WorkspaceSymbols),
             "OPERATION_IMPLEMENTATION" => Some(Self::Implementation),
+            "OPERATION_RENAME" => Some(Self::Rename),
+            "OPERATION_DECLARATIONS" => Some(Self::Declarations),
+            "OPERATION_CAUSED_ERRORS" => Some(Self::CausedErrors),
             _ => None,
         }
     }
@@ -5946,6 +6164,32 @@ pub mod language_service_client {
                 .insert(GrpcMethod::new("sandboxd.v1.LanguageService", "Query"));
             self.inner.unary(req, path, codec).await
         }
+        /// Writes the changes that a rename query returned. If any file has changed since then or cannot be written, no file
+        /// changes.
+        pub async fn apply_rename(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ApplyRenameRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ApplyRenameResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/sandboxd.v1.LanguageService/ApplyRename",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("sandboxd.v1.LanguageService", "ApplyRename"));
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -5976,6 +6220,15 @@ pub mod language_service_server {
             &self,
             request: tonic::Request<super::QueryRequest>,
         ) -> std::result::Result<tonic::Response<super::QueryResponse>, tonic::Status>;
+        /// Writes the changes that a rename query returned. If any file has changed since then or cannot be written, no file
+        /// changes.
+        async fn apply_rename(
+            &self,
+            request: tonic::Request<super::ApplyRenameRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ApplyRenameResponse>,
+            tonic::Status,
+        >;
     }
     /// Queries language servers, acting as their LSP client. Lines and columns start at 1, and columns count characters.
     #[derive(Debug)]
@@ -6128,6 +6381,51 @@ pub mod language_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = QuerySvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/sandboxd.v1.LanguageService/ApplyRename" => {
+                    #[allow(non_camel_case_types)]
+                    struct ApplyRenameSvc<T: LanguageService>(pub Arc<T>);
+                    impl<
+                        T: LanguageService,
+                    > tonic::server::UnaryService<super::ApplyRenameRequest>
+                    for ApplyRenameSvc<T> {
+                        type Response = super::ApplyRenameResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ApplyRenameRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as LanguageService>::apply_rename(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ApplyRenameSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(

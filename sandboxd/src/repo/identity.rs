@@ -1,28 +1,25 @@
 //! Gives commits in a copied directory an author, if neither the host nor the image has named one.
 
-use std::path::Path;
-
 use git2::{Config, Repository};
+use sandboxd_proto::daemon::SetDefaultAuthorRequest;
 
 use crate::setup::DaemonContext;
 
 /// Writes to the user's global configuration, so that it holds in submodules too, and any repository's own identity wins.
 pub(super) fn set_default(
-    name: &str,
-    email: &str,
-    top: &Path,
+    author: &SetDefaultAuthorRequest,
     context: &DaemonContext,
 ) -> Result<(), git2::Error> {
     let global = context.absolute("~/.gitconfig");
-    let (current, mut target) = if global.starts_with(top) {
+    let (current, mut target) = if global.starts_with(&context.workspace) {
         // A new file there would be part of the project.
-        let repository = Repository::open(top)?;
+        let repository = Repository::open(&context.workspace)?;
         (repository.config()?, repository.config()?)
     } else {
         (Config::open_default()?, Config::open(&global)?)
     };
-    for (key, value) in [("user.name", name), ("user.email", email)] {
-        if !value.is_empty() && current.get_entry(key).is_err() {
+    for (key, value) in [("user.name", &author.name), ("user.email", &author.email)] {
+        if current.get_entry(key).is_err() {
             target.set_str(key, value)?;
         }
     }

@@ -130,15 +130,8 @@ impl RepoService for Repos {
     async fn mark(&self, request: Request<MarkRequest>) -> Result<Response<MarkResponse>, Status> {
         let context = self.configured_context().clone();
         let mark_copy = move || {
-            let MarkRequest {
-                path,
-                ignore_rules,
-                author_name,
-                author_email,
-            } = request.into_inner();
+            let MarkRequest { path, ignore_rules } = request.into_inner();
             let top = context.absolute(&path);
-            // Without an identity, git's own error says what to do. The mark matters more.
-            let _ = identity::set_default(&author_name, &author_email, &top, &context);
             let Ok(repository) = open(&top) else {
                 return shadow::create(&top, &ignore_rules, &context);
             };
@@ -150,6 +143,16 @@ impl RepoService for Repos {
         };
         blocking::run(mark_copy).await?;
         Ok(Response::new(MarkResponse {}))
+    }
+
+    async fn set_default_author(
+        &self,
+        request: Request<SetDefaultAuthorRequest>,
+    ) -> Result<Response<SetDefaultAuthorResponse>, Status> {
+        let context = self.configured_context().clone();
+        let set = move || identity::set_default(request.get_ref(), &context).map_err(git_error);
+        blocking::run(set).await?;
+        Ok(Response::new(SetDefaultAuthorResponse {}))
     }
 
     async fn mark_all(

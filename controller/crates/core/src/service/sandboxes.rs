@@ -9,7 +9,7 @@ use sandboxctl_sandbox::{CreateOutcome, HostChanges, Sandbox};
 use sandboxd_proto::{
     Result,
     controller::{create_response::Event, *},
-    daemon::MarkRequest,
+    daemon::{MarkRequest, SetDefaultAuthorRequest},
 };
 use serde_json::json;
 use tracing::debug_span;
@@ -45,9 +45,18 @@ impl Service {
     pub async fn keep(&self, principal: &Principal, request: KeepRequest) -> Result<KeepResponse> {
         let controller = self.authorize(principal, Operation::Keep)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
-        if !sandbox.spec.machine.ephemeral && !sandbox.is_committed() {
+        if sandbox.spec.machine.ephemeral || !sandbox.is_committed() {
             let git = sandbox.spec.tools.git.as_ref();
             let author = git.map(|git| git.author.clone()).unwrap_or_default();
+            let default_author = SetDefaultAuthorRequest {
+                name: author.name,
+                email: author.email,
+            };
+            let mut repos = sandbox.daemon().await?.repos();
+            // If this fails, git in the sandbox says how to set an identity.
+            let _ = with_stall_timeout(repos.set_default_author(default_author)).await;
+        }
+        if !sandbox.spec.machine.ephemeral && !sandbox.is_committed() {
             // `diff` starts from here. If that fails, `diff` reports it.
             let mark = MarkRequest {
                 path: sandbox
@@ -57,8 +66,6 @@ impl Service {
                     .to_string_lossy()
                     .into_owned(),
                 ignore_rules: request.ignore_rules,
-                author_name: author.name,
-                author_email: author.email,
             };
             sandbox.expect_marks()?;
             let mut repos = sandbox.daemon().await?.repos();
