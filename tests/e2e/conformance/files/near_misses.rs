@@ -220,3 +220,16 @@ fn a_notebook_can_hold_nan(target: Target) {
         notebook.replace("old", "new").as_bytes()
     );
 }
+
+#[test]
+fn a_secret_is_not_spelled_out_as_differences() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.rig.set_secret("KEY", "made-up-secret");
+    sandbox.put(&[("file", "KEY=made-up-secret\n")]);
+    let input = json!({"path": "file", "old_string": "KEY=made-up-sacred", "new_string": "x"});
+    let text = sandbox.failure("edit", input, "not_found");
+    assert!(
+        text.contains("KEY=[redacted]") && !text.contains("U+"),
+        "{text}"
+    );
+}
