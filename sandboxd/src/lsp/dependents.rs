@@ -1,7 +1,7 @@
 //! Finds the errors that a change to one file has caused in others.
 //!
-//! The protocol cannot say which files depend on another. So files are ranked by the words that they share with the
-//! change, and the first few are checked. Those that have errors are checked again while the server has the changed
+//! The protocol cannot say which files depend on another. So files are ranked by the changed names that they
+//! mention, and the first few are checked. Those that have errors are checked again while the server has the changed
 //! file's old text, which shows the errors that are not new. A change that breaks nothing takes only the first pass.
 
 use std::{
@@ -16,9 +16,12 @@ use sandboxd_proto::{
     Result,
     daemon::{LanguageServer, QueryResponse, Readiness},
 };
+use serde_json::{Value, json};
 
 use super::{
+    connection::list,
     findings::{RawAnswer, RawFinding},
+    navigation::{is_function, symbol_kind},
     project,
     session::Session,
     survey::{self, SERVER_FAILED},
@@ -130,6 +133,12 @@ impl Session {
         if old == new {
             return Ok(Vec::new());
         }
+        let params = json!({"textDocument": {"uri": text::uri(file)}});
+        let outline = self.ask("textDocument/documentSymbol", params);
+        let outline = CLOCK
+            .timeout_at(CLOCK.now() + RANKING_TIME, outline)
+            .await
+            .and_then(Result::ok);
         let file = file.to_owned();
         let root = PathBuf::from(&self.started.cwd);
         let watch = self.watch.clone();
@@ -152,6 +161,13 @@ impl Session {
                 )
             });
             let mut words = changed_words(&old.content, &new.content);
+            // Other files can depend only on a name that this one declares, or no longer has.
+            if let Some(outline) = &outline {
+                let mut declared = BTreeSet::new();
+                add_declared_words(outline, &mut declared);
+                let remaining = BTreeSet::from_iter(words_of(&new.content));
+                words.retain(|word| declared.contains(word) || !remaining.contains(word));
+            }
             words.extend(module_name(&file, &server));
             let mut ranked = rank(sources, &words);
             ranked.truncate(2 * MAX_CHECKED);
@@ -171,6 +187,16 @@ fn module_name<'a>(file: &'a Path, server: &LanguageServer) -> Option<&'a str> {
         return file.parent()?.file_name()?.to_str();
     }
     Some(stem)
+}
+
+/// The recursion is bounded by the JSON parser's depth limit.
+fn add_declared_words<'a>(symbols: &'a Value, words: &mut BTreeSet<&'a str>) {
+    for symbol in list(symbols) {
+        words.extend(words_of(symbol["name"].as_str().unwrap_or_default()));
+        if !is_function(symbol_kind(symbol)) {
+            add_declared_words(&symbol["children"], words);
+        }
+    }
 }
 
 fn words_of(text: &str) -> impl Iterator<Item = &str> {

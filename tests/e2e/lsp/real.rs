@@ -42,7 +42,7 @@ const GO: Project = Project {
     settings: &[("go.mod", "module example.com/app\n\ngo 1.21\n")],
     library: (
         "library.go",
-        "package app\nfunc double(number int) int { return 2 }\ntype Shape interface{ Area() }\ntype Square struct{}\nfunc (Square) Area() {}\n",
+        "package app\nfunc double(_ int) int { return 2 }\ntype Shape interface{ Area() }\ntype Square struct{}\nfunc (Square) Area() {}\n",
     ),
     user: (
         "user.go",

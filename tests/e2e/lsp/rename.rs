@@ -48,6 +48,8 @@ fn a_rename_asks_with_its_diff_and_is_pinned_to_what_was_shown() {
     let sandbox = start("default", "");
     rename(&sandbox);
     let approval = sandbox.rig.next_approval();
+    let id = approval["call_id"].as_str().unwrap();
+    let approval = sandbox.rig.run(&["approvals", "--json", id]).json();
     assert_eq!(approval["detail"], DIFF, "{approval}");
     sandbox.sh("echo more >>two.txt");
     assert_eq!(approve(&sandbox, &[])["error"]["reason"], "stale_file");

@@ -119,8 +119,25 @@ fn a_name_must_stand_for_one_symbol_that_may_be_read() {
     sandbox.failure("lsp", find("sing", ""), "not_found");
     let hidden = sandbox.call("lsp", find("hidden", ""));
     assert!(
-        hidden["error"]["reason"] == "denied" && !hidden.to_string().contains("secret"),
+        hidden["error"]["reason"] == "permission_denied" && !hidden.to_string().contains("secret"),
         "{hidden}"
+    );
+}
+
+#[test]
+fn a_search_that_missed_a_file_is_incomplete_and_renames_nothing() {
+    let sandbox = with_server("typescript outline", "");
+    sandbox.sh("echo 'def single' >one.txt; truncate -s 17M huge.txt");
+    let data = sandbox.data("lsp", json!({"operation": "definition", "query": "single"}));
+    assert!(
+        data["state"] == "incomplete" && data["results"][0].is_object(),
+        "{data}"
+    );
+    let rename = json!({"operation": "rename", "query": "single", "new_name": "only"});
+    assert!(
+        sandbox
+            .failure("lsp", rename, "unavailable")
+            .contains("1 file was not checked")
     );
 }
 

@@ -13,14 +13,14 @@ use super::{
 
 const MAX_LISTED: usize = 30;
 
-pub(super) enum Lookup {
-    /// The request, with the symbol's position.
-    Found(Box<QueryRequest>),
-    /// Some files were not searched, so another symbol may have the name. The answers say why, and hold no findings.
-    Incomplete(Vec<QueryResponse>),
+pub(super) struct Lookup {
+    /// The request, with the symbol's position. `None` only if there are `gaps`.
+    pub request: Option<QueryRequest>,
+    /// The answers that did not cover every file, so that another symbol may have the name. They hold no findings.
+    pub gaps: Vec<QueryResponse>,
 }
 
-/// `requests` has one request for each server that may know the name. Fails unless exactly one symbol has it.
+/// `requests` has one request for each server that may know the name. Fails if several symbols have it, or surely none.
 pub(super) async fn find(
     daemon: &Daemon,
     requests: Vec<QueryRequest>,
@@ -32,24 +32,26 @@ pub(super) async fn find(
         search.set_operation(daemon::Operation::Declarations);
     }
     let mut symbols = Vec::new();
-    let mut answers = Vec::new();
+    let mut gaps = Vec::new();
     for (search, mut answer) in query_servers(daemon, searches).await? {
         for symbol in std::mem::take(&mut answer.findings) {
             symbols.push((symbol, search.server.clone()));
         }
-        answers.push(answer);
+        if report::is_indexing(&answer) || report::unchecked_files(&answer) > 0 {
+            gaps.push(answer);
+        }
     }
     if symbols.len() > 1 {
         let symbols = Vec::from_iter(symbols.into_iter().map(|(symbol, _)| symbol));
         return Err(ambiguous(&original.query, &symbols, reporter));
     }
-    if answers
-        .iter()
-        .any(|answer| report::is_indexing(answer) || report::unchecked_files(answer) > 0)
-    {
-        return Ok(Lookup::Incomplete(answers));
-    }
     let Some((symbol, server)) = symbols.pop() else {
+        if !gaps.is_empty() {
+            return Ok(Lookup {
+                request: None,
+                gaps,
+            });
+        }
         return Err(Reason::NotFound
             .because(format!("no source file in {} declares {}", original.path, original.query))
             .hint("for a local or a library's symbol, give the path and line of a use; to search for a part of a name, use workspace_symbols"));
@@ -62,13 +64,14 @@ pub(super) async fn find(
             ))
             .hint("take another approach, or ask the user"));
     }
-    Ok(Lookup::Found(Box::new(QueryRequest {
+    let request = Some(QueryRequest {
         server,
         path: symbol.path,
         line: symbol.line,
         column: symbol.column,
         ..original
-    })))
+    });
+    Ok(Lookup { request, gaps })
 }
 
 fn ambiguous(name: &str, symbols: &[Finding], reporter: &Reporter<'_>) -> Failure {

@@ -196,10 +196,14 @@ impl Tool for Lsp {
             sandbox_paths: &daemon.sandbox_paths(),
         };
         let answers = if query.is_by_name {
-            match lookup::find(&daemon, query.requests, &reporter).await? {
-                Lookup::Found(request) => vec![query_server(&daemon, *request).await?],
-                Lookup::Incomplete(answers) => answers,
+            let Lookup {
+                request,
+                gaps: mut answers,
+            } = lookup::find(&daemon, query.requests, &reporter).await?;
+            if let Some(request) = request {
+                answers.push(query_server(&daemon, request).await?);
             }
+            answers
         } else {
             let answers = query_servers(&daemon, query.requests).await?;
             answers.into_iter().map(|(_, answer)| answer).collect()

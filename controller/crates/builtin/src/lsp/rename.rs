@@ -55,9 +55,10 @@ impl Rename {
             sandbox_paths: &sandbox_paths,
         };
         let request = if query.is_by_name {
-            match lookup::find(&daemon, query.requests, &reporter).await? {
-                Lookup::Found(request) => *request,
-                Lookup::Incomplete(answers) => return Err(incomplete(&answers)),
+            let Lookup { request, gaps } = lookup::find(&daemon, query.requests, &reporter).await?;
+            match request {
+                Some(request) if gaps.is_empty() => request,
+                _ => return Err(incomplete(&gaps)),
             }
         } else {
             query.requests.pop().unwrap_or_default()
