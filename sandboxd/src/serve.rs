@@ -247,6 +247,8 @@ impl DaemonService for DaemonControl {
             protocol_version: PROTOCOL_VERSION,
             has_file_options: true,
             has_edit_changes: true,
+            has_system_path: context.has_system_path(),
+            has_startup_script: context.env.contains_key(std::ffi::OsStr::new("BASH_ENV")),
             guards_workspace: self.guards_workspace,
             user: context.user.label(),
             workdir: context.workdir.to_string_lossy().into_owned(),

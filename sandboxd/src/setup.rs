@@ -140,6 +140,18 @@ impl DaemonContext {
         })
     }
 
+    /// Whether every entry of PATH is absolute, and stays outside the workspace when its links are resolved.
+    pub(crate) fn has_system_path(&self) -> bool {
+        let is_outside = |entry: PathBuf| {
+            let real = entry.canonicalize().unwrap_or_else(|_| entry.clone());
+            entry.is_absolute()
+                && !entry.starts_with(&self.workspace)
+                && !real.starts_with(&self.workspace)
+        };
+        let path = self.env.get(&OsString::from("PATH"));
+        path.is_some_and(|path| env::split_paths(path).all(is_outside))
+    }
+
     /// Makes a caller's path absolute.
     pub(crate) fn absolute(&self, path: &str) -> PathBuf {
         let home = self.env.get(&OsString::from("HOME"));

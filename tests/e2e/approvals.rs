@@ -1,4 +1,4 @@
-//! The four modes, and the operator's answers.
+//! The modes, and the operator's answers.
 
 use std::io::{BufRead, BufReader};
 
@@ -14,66 +14,61 @@ fn sandbox(mode: &str) -> Sandbox {
     sandbox
 }
 
-fn call_without_waiting(sandbox: &Sandbox, tool: &str, input: &Value) -> Ran {
-    sandbox.rig.run(&[
-        "call",
-        "--json",
-        "--no-wait",
-        &sandbox.id,
-        tool,
-        &input.to_string(),
-    ])
-}
-
-/// Returns the ID of a call that now waits for approval.
-fn ask(sandbox: &Sandbox, tool: &str, input: Value) -> String {
-    let ran = call_without_waiting(sandbox, tool, &input);
-    assert_eq!((ran.code, &ran.json()["status"]), (3, &json!("pending")));
-    ran.json()["call_id"].as_str().unwrap().to_owned()
-}
-
 #[test]
 fn each_mode_runs_asks_or_denies() {
     let write = |path: &str| ("write", json!({"path": path, "content": "new"}));
     let calls = [
         (
             ("read", json!({"path": "/etc/passwd"})),
-            ["ok", "ok", "ok", "ok"],
+            ["ok", "ok", "ok", "ok", "ok"],
         ),
         (
             ("todo_write", json!({"todos": []})),
-            ["ok", "ok", "ok", "ok"],
+            ["ok", "ok", "ok", "ok", "ok"],
         ),
         (
             ("process", json!({"action": "list"})),
-            ["ok", "ok", "ok", "ok"],
+            ["ok", "ok", "ok", "ok", "ok"],
         ),
         (
             (
                 "edit",
                 json!({"path": "file", "old_string": "old", "new_string": "new"}),
             ),
-            ["pending", "ok", "denied", "ok"],
+            ["pending", "ok", "denied", "ok", "ok"],
         ),
-        (write("new/file"), ["pending", "ok", "denied", "ok"]),
+        (write("new/file"), ["pending", "ok", "denied", "ok", "ok"]),
         (
             write("../tmp/outside"),
-            ["pending", "pending", "denied", "ok"],
+            ["pending", "pending", "denied", "ok", "ok"],
         ),
-        (write("link"), ["pending", "pending", "denied", "ok"]),
-        (write("folder/new"), ["pending", "pending", "denied", "ok"]),
         (
-            ("bash", json!({"command": "true"})),
-            ["pending", "pending", "denied", "ok"],
+            ("bash", json!({"command": "pwd"})),
+            ["ok", "ok", "denied", "ok", "ok"],
+        ),
+        (write("link"), ["pending", "pending", "denied", "ok", "ok"]),
+        (
+            write("folder/new"),
+            ["pending", "pending", "denied", "ok", "ok"],
+        ),
+        (
+            ("bash", json!({"command": "date"})),
+            ["pending", "pending", "denied", "ok", "ok"],
         ),
     ];
-    for (column, mode) in ["default", "accept_edits", "read_only", "allow_all"]
-        .into_iter()
-        .enumerate()
+    for (column, mode) in [
+        "default",
+        "accept_edits",
+        "read_only",
+        "allow_sandbox",
+        "allow_all",
+    ]
+    .into_iter()
+    .enumerate()
     {
         let sandbox = sandbox(mode);
         for ((tool, input), statuses) in &calls {
-            let ran = call_without_waiting(&sandbox, tool, input);
+            let ran = sandbox.call_without_waiting(tool, input.clone());
             let code = [("ok", 0), ("denied", 1), ("pending", 3)]
                 .into_iter()
                 .find(|(status, _)| *status == statuses[column])
@@ -85,7 +80,10 @@ fn each_mode_runs_asks_or_denies() {
                 "{mode}: {tool} {input}"
             );
         }
-        assert_eq!(sandbox.sh("cat /tmp/outside") == "new", mode == "allow_all");
+        assert_eq!(
+            sandbox.sh("cat /tmp/outside") == "new",
+            mode.starts_with("allow")
+        );
     }
 }
 
@@ -153,7 +151,7 @@ fn a_call_is_answered_from_another_terminal() {
 #[test]
 fn a_denied_call_does_not_run_and_the_model_learns_why() {
     let sandbox = sandbox("default");
-    let id = ask(&sandbox, "bash", json!({"command": "rm file"}));
+    let id = sandbox.ask("bash", json!({"command": "rm file"}));
     let waiting = sandbox
         .rig
         .command(&["result", "--json", &id])
@@ -181,9 +179,12 @@ fn on_a_terminal_the_question_comes_in_place_with_its_diff() {
                 "new_string=new\x1b[2J",
             ],
         );
-        let question = terminal.expect("Allow? [y/N] ");
+        let question = terminal.expect("Allow? [y/a/N/?] ");
+        let diff = "  | \x1b[31m-old\x1b[0m\r\n  | \x1b[32m+new\\u{1b}[2J\x1b[0m\r\n";
         assert!(
-            question.contains("  | -old\r\n  | +new\\u{1b}[2J\r\n") && !question.contains('\x1b'),
+            question.starts_with("  | ")
+                && question.contains(diff)
+                && !question.contains("\x1b[2J"),
             "{question:?}"
         );
         terminal.send(answer);
@@ -192,6 +193,37 @@ fn on_a_terminal_the_question_comes_in_place_with_its_diff() {
             (code, content.into())
         );
     }
+}
+
+#[test]
+fn the_prompt_explains_its_choices_and_can_allow_a_prefix() {
+    let sandbox = sandbox("default");
+    let mut terminal = Terminal::run(
+        &sandbox.rig,
+        &["call", &sandbox.id, "bash", "command=date -u | head -1"],
+    );
+    let question = terminal.expect("Allow? [y/a/p/N/?] ");
+    assert!(
+        question.starts_with("  | date -u | head -1\r\n"),
+        "{question:?}"
+    );
+    terminal.send("?\r");
+    let help = terminal.expect("Allow? [y/a/p/N/?] ");
+    for part in [
+        "Type one of",
+        "a  also allow from now on: bash(date -u)",
+        "p  also allow from now on: bash(date *)",
+    ] {
+        assert!(help.contains(part), "{help}");
+    }
+    terminal.send("p\r");
+    assert_eq!(terminal.exit_code(), 0);
+    assert_eq!(
+        sandbox
+            .call_without_waiting("bash", json!({"command": "date -R"}))
+            .code,
+        0
+    );
 }
 
 #[test]
@@ -225,7 +257,7 @@ fn what_was_approved_is_what_runs() {
         ),
     ];
     for (tool, input, meanwhile) in cases {
-        let id = ask(&sandbox, tool, input);
+        let id = sandbox.ask(tool, input);
         sandbox.sh(meanwhile);
         sandbox.rig.run(&["approve", &id]).ok();
         assert_eq!(
@@ -299,7 +331,7 @@ fn a_change_of_format_shows_in_the_approval_and_in_the_result(target: Target) {
     ];
     for (old, (tool, input), changes) in cases {
         sandbox.put(&[("file", old)]);
-        let id = ask(&sandbox, tool, input);
+        let id = sandbox.ask(tool, input);
         let approval = sandbox.rig.run(&["approvals", &id]).ok();
         sandbox.rig.run(&["approve", &id]).ok();
         let result = sandbox.rig.run(&["result", "--json", &id]).json();
@@ -338,20 +370,20 @@ fn a_question_ends_with_its_caller_or_its_sandbox_but_not_with_its_controller() 
             .len()
     };
     let mut call = rig
-        .command(&["call", &sandbox.id, "bash", "command=true"])
+        .command(&["call", &sandbox.id, "bash", "command=date"])
         .spawn()
         .unwrap();
     eventually("it asks", || waiting() == 1);
     call.kill().and_then(|()| call.wait()).unwrap();
     eventually("it no longer asks", || waiting() == 0);
 
-    let id = ask(&sandbox, "bash", json!({"command": "true"}));
+    let id = sandbox.ask("bash", json!({"command": "date"}));
     host::kill(rig.controller_pid());
     eventually("the next controller asks again", || waiting() == 1);
     rig.run(&["cancel", &id]).ok();
     rig.run(&["result", &id]).refused(1, &["cancelled"]);
 
-    let id = ask(&sandbox, "bash", json!({"command": "true"}));
+    let id = sandbox.ask("bash", json!({"command": "date"}));
     rig.run(&["rm", &sandbox.id]).ok();
     rig.run(&["result", &id]).refused(1, &["was removed"]);
     assert_eq!(waiting(), 0);

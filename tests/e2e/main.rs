@@ -86,6 +86,7 @@ macro_rules! with_a_mount {
 
 mod agent;
 mod api;
+mod apply;
 mod approvals;
 mod build;
 mod builtin;

@@ -19,17 +19,7 @@ fn sandbox() -> Sandbox {
 }
 
 fn call(sandbox: &Sandbox, tool: &str, input: Value) -> Value {
-    sandbox
-        .rig
-        .run(&[
-            "call",
-            "--json",
-            "--no-wait",
-            &sandbox.id,
-            tool,
-            &input.to_string(),
-        ])
-        .json()
+    sandbox.call_without_waiting(tool, input).json()
 }
 
 #[test]
@@ -154,7 +144,7 @@ fn a_file_that_may_not_be_read_cannot_be_reached_by_a_link_a_search_or_an_edit()
     }
     let found = sandbox.text("grep", json!({"pattern": "word"}));
     assert!(
-        found.starts_with("open:1:word\n[Not searched: 2 paths, withheld by a permission rule"),
+        found.starts_with("open:1:word\n[Not searched: 2 withheld by a rule"),
         "{found}"
     );
     assert!(
@@ -243,4 +233,104 @@ fn always_adds_the_narrowest_rule_to_one_sandbox_and_the_history_says_who_decide
         log.as_array().unwrap().iter().map(line).collect::<Vec<_>>(),
         expected
     );
+}
+
+#[test]
+fn ls_needs_no_rule_unless_it_reaches_a_restricted_path() {
+    let sandbox = sandbox();
+    sandbox.sh("mkdir -p src notes; touch notes/plan; ln -s notes shortcut");
+    let status =
+        |command: &str| call(&sandbox, "bash", json!({"command": command}))["status"].clone();
+    assert_eq!(
+        ["ls", "cd src && ls -la | head; pwd"].map(status),
+        ["ok"; 2]
+    );
+    assert_eq!(
+        ["ls notes", "ls shortcut", "cd shortcut; ls", "ls -R"].map(status),
+        ["pending"; 4]
+    );
+    let elsewhere = json!({"command": "ls", "cwd": "shortcut"});
+    assert_eq!(call(&sandbox, "bash", elsewhere)["status"], "pending");
+}
+
+#[test]
+fn an_operator_adds_and_removes_rules() {
+    let sandbox = sandbox();
+    let update = |options: &[&str]| {
+        sandbox
+            .rig
+            .run(&[&["update", &sandbox.id], options].concat())
+    };
+    let statuses = || {
+        ["date", "id", "echo a"]
+            .map(|command| call(&sandbox, "bash", json!({"command": command}))["status"].clone())
+    };
+    update(&[
+        "--allow",
+        "bash(date)",
+        "--deny",
+        "bash(id *)",
+        "--ask",
+        "bash(echo a)",
+    ])
+    .ok();
+    sandbox.rig.run(&["stop"]).ok();
+    assert_eq!(statuses(), ["ok", "denied", "pending"]);
+
+    update(&["--allow", "bash(id)", "--deny", "Bash"]).refused(2, &["write `bash`"]);
+    update(&["--remove-rule", "bash(rm *)"]).refused(1, &["edit the profile"]);
+    update(&[
+        "--remove-rule",
+        "bash(id *)",
+        "--remove-rule",
+        "bash(echo a)",
+    ])
+    .ok();
+    assert_eq!(statuses(), ["ok", "pending", "ok"]);
+
+    update(&["--deny", "bash(rm *)"]).ok();
+    update(&["--remove-rule", "bash(rm *)"]).ok();
+    assert_eq!(
+        call(&sandbox, "bash", json!({"command": "rm a"}))["status"],
+        "denied"
+    );
+}
+
+#[test]
+fn a_program_that_the_workspace_could_replace_needs_a_rule() {
+    for path in [
+        "PATH=/workspace/.venv/bin:$PATH",
+        "PATH=node_modules/.bin:$PATH",
+    ] {
+        let sandbox = Target::Local.sandbox_in(Rig::default(), &["--env", path]);
+        let status =
+            |command: &str| call(&sandbox, "bash", json!({"command": command}))["status"].clone();
+        assert_eq!(
+            ["pwd", "ls", "echo a | wc"].map(status),
+            ["ok", "pending", "pending"]
+        );
+    }
+}
+
+#[test]
+fn the_log_has_filters_and_a_tail() {
+    let sandbox = sandbox();
+    for command in ["echo 1", "rm 2", "echo 3", "rm 4"] {
+        call(&sandbox, "bash", json!({"command": command}));
+    }
+    sandbox.text("ls", json!({}));
+    let summaries = |options: &str| {
+        let arguments = Vec::from_iter(["log", "--json"].into_iter().chain(options.split(' ')));
+        let log = sandbox.rig.run(&arguments).json();
+        let entries = log.as_array().unwrap().iter();
+        Vec::from_iter(entries.map(|entry| entry["summary"].as_str().unwrap().to_owned()))
+    };
+    assert_eq!(summaries("--status denied --since 1h"), ["rm 2", "rm 4"]);
+    assert_eq!(
+        summaries("--tool bash,edit -n 3"),
+        ["rm 2", "echo 3", "rm 4"]
+    );
+    assert_eq!(summaries("--tool bash --status ok --tail 1"), ["echo 3"]);
+    std::thread::sleep(std::time::Duration::from_millis(1100));
+    assert_eq!(summaries("--since 1s"), [""; 0]);
 }

@@ -245,6 +245,20 @@ def test_a_call_and_the_events_go_on_with_the_next_controller():
         assert next(event for event in events if event.entry.status == "ok").entry.call_id == waiting.call_id
 
 
+def test_a_call_is_undone_and_rules_are_added(home):
+    (home / "config.toml").write_text("profile.default.sandbox.checkpoints = 2")
+    with sandboxctl.connect() as client, client.create(mode="allow_sandbox") as box:
+        box.call("bash", command="echo good >file")
+        bad = box.call("bash", command="rm file")
+        assert box.info().checkpoints[-1] == bad.call_id
+        box.rollback(before=bad.call_id)
+        assert box.read_file("file") == b"good\n"
+
+        box.update(deny=["bash(rm *)"])
+        assert box.call("bash", command="rm file").status == "denied"
+        assert "allow_sandbox" in box.instructions() and "Denied: bash(rm *)" in box.instructions()
+
+
 def test_a_leased_snapshot_serves_rollbacks_until_its_client_is_closed():
     client = sandboxctl.connect()
     with client.create() as box:

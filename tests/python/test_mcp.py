@@ -127,9 +127,40 @@ async def test_the_clients_user_approves_where_the_profile_lets_them(connect, ho
 
     async with connect(elicitation_callback=answer) as client:
         said = [await text(client, "bash", command="echo >>runs; wc -l <runs #\x1b[2K") for _ in range(4)]
-    assert said[0] == "1\n" and "not that" in said[1] and all("denied" in words for words in said[1:])
+    assert said[0] == "1\n" and "not that" in said[1] and all("the MCP client denied" in words for words in said[1:])
     assert len(questions) == 4 and "wc -l <runs #\\u{1b}[2K" in questions[0]
     assert [entry["decided_by"] for entry in facts("log") if entry["tool"] == "bash"] == ["client"] * 4
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+async def test_the_form_can_allow_a_command_or_its_prefix_from_now_on(revision):
+    asked = []
+    choices = ["always", "always with any arguments"]
+
+    async def answer(context, form):
+        assert form.requested_schema["properties"]["remember"]["enum"] == ["once", *choices]
+        asked.append(form.message.splitlines()[0])
+        return ElicitResult(action="accept", content={"approve": True, "remember": choices[len(asked) - 1]})
+
+    async with stdio(mode=revision, elicitation_callback=answer) as client:
+        for command in ["date -u", "date -u", "date -R", "date -I"]:
+            assert "failed" not in await text(client, "bash", command=command)
+    assert asked == ["  | date -u", "  | date -R"]
+
+
+async def test_the_model_is_told_about_its_sandbox(connect):
+    async with connect("--mode", "allow_sandbox", "--allow-host", "example.com") as client:
+        assert all(fact in client.instructions for fact in ["/workspace", "allow_sandbox", "example.com"])
+
+
+async def test_a_new_sandbox_stops_when_idle_and_is_listed_with_its_folder(tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    async with stdio("--new", "--copy", ".", cwd=project) as client:
+        await text(client, "ls")
+    [sandbox] = facts("ls")
+    assert (sandbox["idle_ms"], sandbox["copied_from"]) == (600_000, str(project))
+    assert str(project) in ctl("ls")
 
 
 async def test_otherwise_the_call_waits_for_an_operator(connect, transport, home):
@@ -144,7 +175,7 @@ async def test_otherwise_the_call_waits_for_an_operator(connect, transport, home
         reports.append(message)
 
     async with connect(elicitation_callback=approve) as client:
-        call = asyncio.create_task(client.call_tool("bash", {"command": "echo ran"}, progress_callback=note))
+        call = asyncio.create_task(client.call_tool("bash", {"command": "date"}, progress_callback=note))
         ctl("deny", (await until(lambda: re.findall(r"sandboxctl approve (\w+)", str(reports))))[0])
         assert (await call).is_error
 

@@ -23,6 +23,25 @@ impl Sandbox {
             .json()
     }
 
+    /// Calls a tool, and returns at once if the call needs approval.
+    pub fn call_without_waiting(&self, tool: &str, input: Value) -> Ran {
+        let input = input.to_string();
+        self.rig
+            .run(&["call", "--json", "--no-wait", &self.id, tool, &input])
+    }
+
+    /// Makes a call that must wait for approval, and returns its ID.
+    #[track_caller]
+    pub fn ask(&self, tool: &str, input: Value) -> String {
+        let ran = self.call_without_waiting(tool, input);
+        assert_eq!(
+            (ran.code, &ran.json()["status"]),
+            (3, &json!("pending")),
+            "{ran:?}"
+        );
+        ran.json()["call_id"].as_str().unwrap().to_owned()
+    }
+
     /// Makes a call that must succeed, and returns its text.
     #[track_caller]
     pub fn text(&self, tool: &str, input: Value) -> String {

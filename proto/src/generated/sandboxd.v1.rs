@@ -3022,6 +3022,10 @@ pub struct Patch {
     /// A directory to put before each path of a patch, such as `src/`.
     #[prost(string, tag = "6")]
     pub path_prefix: ::prost::alloc::string::String,
+    /// With `PATCH_FORMAT_FILES`, sends these files as they are now instead of the changes, each without an `old` version.
+    /// An unreadable file is left out.
+    #[prost(bytes = "bytes", repeated, tag = "7")]
+    pub paths: ::prost::alloc::vec::Vec<::prost::bytes::Bytes>,
 }
 /// One message in a `Send` stream. For a patch, the lists of omitted paths follow the data.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -4427,6 +4431,12 @@ pub struct HelloResponse {
     /// Whether `FileService.Edit` honours `changes`.
     #[prost(bool, tag = "9")]
     pub has_edit_changes: bool,
+    /// Whether every entry of PATH is absolute and outside the workspace, so that a project cannot replace a program.
+    #[prost(bool, tag = "10")]
+    pub has_system_path: bool,
+    /// Whether the environment makes each shell run a script first.
+    #[prost(bool, tag = "11")]
+    pub has_startup_script: bool,
 }
 /// A request to set the daemon's deadline, replacing any earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

@@ -173,10 +173,16 @@ fn side_store(repository: &Repository, context: &DaemonContext) -> PathBuf {
 }
 
 /// A place in the user's home that stands for `directory`.
-pub(super) fn cache_entry(directory: &Path, context: &DaemonContext) -> PathBuf {
+fn cache_entry(directory: &Path, context: &DaemonContext) -> PathBuf {
+    context
+        .absolute("~/.cache/sandboxd/arrived")
+        .join(entry_name(directory))
+}
+
+/// A file name that stands for `directory`.
+pub(super) fn entry_name(directory: &Path) -> String {
     let directory = directory
         .canonicalize()
         .unwrap_or_else(|_| directory.to_owned());
-    let name = hex::encode(Sha1::digest(directory.as_os_str().as_bytes()));
-    context.absolute("~/.cache/sandboxd/arrived").join(name)
+    hex::encode(Sha1::digest(directory.as_os_str().as_bytes()))
 }

@@ -63,12 +63,10 @@ impl RepoService for Repos {
         let find_and_survey = move || {
             let path = request.get_ref().path.as_deref();
             let surveyed = find_repository(path, &context).and_then(|top| survey(&top));
-            if surveyed.is_err()
-                && path.is_none()
-                && shadow::open(&context.workspace, &context).is_some()
-            {
+            let top = path.map_or_else(|| context.workspace.clone(), |path| context.absolute(path));
+            if surveyed.is_err() && shadow::open(&top, &context).is_some() {
                 return Ok(SurveyResponse {
-                    path: context.workspace.to_string_lossy().into_owned(),
+                    path: top.to_string_lossy().into_owned(),
                     no_history: true,
                     ..Default::default()
                 });

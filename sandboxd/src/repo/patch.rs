@@ -30,6 +30,9 @@ pub(super) fn send(
     context: &DaemonContext,
     replies: &Replies<SendResponse>,
 ) -> Result<()> {
+    if !patch.paths.is_empty() {
+        return files::send_current(top, &patch.paths, replies);
+    }
     // A directory that arrived without a repository keeps its record, even if it has become one since.
     let shadow = shadow::open(top, context).filter(|_| patch.base.is_none());
     let is_shadow = shadow.is_some();

@@ -16,6 +16,8 @@ use crate::setup::DaemonContext;
 
 /// The record holds a compressed copy of each file, so a larger directory gets none.
 const MAX_BYTES: u64 = 512 << 20;
+/// The user's home may be inside the directory.
+const OWN_FILES: &str = "**/.cache/sandboxd/\n**/.local/state/sandboxd/\n";
 
 pub(super) fn create(top: &Path, ignore_rules: &str, context: &DaemonContext) -> Result<()> {
     let git_dir = git_dir(top, context);
@@ -24,13 +26,14 @@ pub(super) fn create(top: &Path, ignore_rules: &str, context: &DaemonContext) ->
     if is_too_large(top) {
         return Ok(());
     }
-    // The user's home may be inside the directory.
-    let rules = format!("{ignore_rules}\n**/.cache/sandboxd/\n");
+    let rules = format!("{ignore_rules}\n{OWN_FILES}");
     fs::create_dir_all(git_dir.join("info"))
         .and_then(|()| fs::write(git_dir.join("info/exclude"), rules))
         .map_err(|error| Failure::io("record the ignore rules", error))?;
     let mut record = || {
         repository.set_workdir(top, false)?;
+        // An ignored file has arrived only because it is tracked or shared. The rules apply to the files that come later.
+        repository.add_ignore_rule(&format!("!*\n{OWN_FILES}"))?;
         let tree = worktree::snapshot(&repository, None)?.tree;
         // With the index, a later patch reads only the files whose times have changed.
         repository.index()?.write()?;
@@ -63,9 +66,7 @@ pub(super) fn base(repository: &Repository) -> Result<Tree<'_>> {
 
 fn is_too_large(top: &Path) -> bool {
     let mut walk = WalkBuilder::new(top);
-    walk.standard_filters(false)
-        .git_ignore(true)
-        .require_git(false);
+    walk.standard_filters(false);
     walk.filter_entry(|entry| entry.file_name() != ".git" && !entry.path().join(".git").exists());
     let sizes = walk
         .build()
@@ -74,6 +75,9 @@ fn is_too_large(top: &Path) -> bool {
     sizes.map(|metadata| metadata.len()).sum::<u64>() > MAX_BYTES
 }
 
+/// Not in `~/.cache`, because the record cannot be made again.
 fn git_dir(top: &Path, context: &DaemonContext) -> PathBuf {
-    mark::cache_entry(top, context).with_extension("git")
+    context
+        .absolute("~/.local/state/sandboxd/copies")
+        .join(mark::entry_name(top))
 }

@@ -252,8 +252,8 @@ fn an_image_is_shown_to_the_model_and_left_out_for_one_that_refuses_it() {
 #[test]
 fn approvals_come_in_place_one_after_another_and_may_be_given_elsewhere() {
     let model = Service::chat(|chat| match chat.round() {
-        0 => json!([["bash", {"command": "echo one"}]]),
-        1 => json!([["bash", {"command": "echo two"}], ["bash", {"command": "echo two"}]]),
+        0 => json!([["bash", {"command": "printf one"}]]),
+        1 => json!([["bash", {"command": "printf two"}], ["bash", {"command": "printf two"}]]),
         _ => json!(format!(
             "{} denied",
             chat.results()
@@ -264,11 +264,11 @@ fn approvals_come_in_place_one_after_another_and_may_be_given_elsewhere() {
     });
     let rig = rig(&model, "");
     let mut terminal = Terminal::run(&rig, &["agent", "Go"]);
-    assert!(terminal.expect("Allow? [y/N]").contains("echo one"));
+    assert!(terminal.expect("Allow? [").contains("printf one"));
     rig.run(&["approve", rig.next_approval()["call_id"].as_str().unwrap()])
         .ok();
     for keys in ["y\n", "not now\n"] {
-        assert!(terminal.expect("Allow? [y/N]").contains("echo two"));
+        assert!(terminal.expect("Allow? [").contains("printf two"));
         terminal.send(keys);
     }
     terminal.expect("1 denied");

@@ -54,7 +54,7 @@ impl Things {
                 )["result"]["callId"],
             )
         };
-        let waits = json!({"sandbox": sandbox, "tool": "bash", "argumentsJson": r#"{"command": "true"}"#, "noWait": true});
+        let waits = json!({"sandbox": sandbox, "tool": "bash", "argumentsJson": r#"{"command": "date"}"#, "noWait": true});
         let asking = owner.open("Call", waits).unwrap().next().unwrap().unwrap();
         owner.last(
             "Exec",
@@ -119,6 +119,7 @@ impl Things {
         vec![
             ("Status", CALLER, json!({})),
             ("ListTools", CALLER, it.clone()),
+            ("GetInstructions", CALLER, it.clone()),
             (
                 "Call",
                 CALLER,
@@ -154,6 +155,11 @@ impl Things {
                 "Update",
                 OPERATOR,
                 json!({"sandbox": sandbox, "allowHosts": ["example.com"]}),
+            ),
+            (
+                "Update",
+                OPERATOR,
+                json!({"sandbox": sandbox, "allowRules": ["web_fetch"]}),
             ),
             ("Remove", ORCHESTRATOR, it.clone()),
             ("Renew", ORCHESTRATOR, json!({"sandboxes": [sandbox]})),
@@ -257,7 +263,9 @@ impl Things {
                 ORCHESTRATOR,
                 json!({"sandbox": sandbox, "item": {"path": ".", "patch": {}}}),
             ),
+            ("ListUnpushed", ORCHESTRATOR, it.clone()),
             ("Log", ORCHESTRATOR, json!({})),
+            ("ListUnpushed", ORCHESTRATOR, it.clone()),
             ("Log", ORCHESTRATOR, it.clone()),
             ("Watch", CALLER, json!({"after": 0})),
             ("Watch", CALLER, json!({"after": 0, "sandbox": sandbox})),

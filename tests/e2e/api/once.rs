@@ -155,7 +155,7 @@ fn a_call_that_waits_for_approval_outlasts_the_controller_unless_it_has_changed(
     let changed = ask(&["write", "path=file", "content=new"]);
     let redacted = ask(&["bash", "command=echo made-up-value >>runs"]);
     let mut waiting = rig
-        .command(&["call", &sandbox.id, "bash", "command=true"])
+        .command(&["call", &sandbox.id, "bash", "command=date"])
         .spawn()
         .unwrap();
     eventually("all wait", || {
@@ -211,7 +211,7 @@ fn only_so_many_calls_of_a_sandbox_wait_for_approval() {
     let ask = || {
         sandbox
             .rig
-            .run(&["call", "--no-wait", &sandbox.id, "bash", "command=true"])
+            .run(&["call", "--no-wait", &sandbox.id, "bash", "command=date"])
     };
     assert!((0..128).all(|_| ask().code == 3));
     ask().refused(1, &["already waits for approval"]);

@@ -66,7 +66,7 @@ fn a_star_denies_built_in_tools_too_and_allows_none_of_them() {
             &tool("t", "function", "command = 'cat'"),
         ));
         assert!(
-            rig.run(&["policy", "check", "bash", "command=ls"])
+            rig.run(&["policy", "check", "bash", "command=date"])
                 .ok()
                 .starts_with(expected),
             "{rules}"

@@ -82,6 +82,8 @@ impl Fake {
             let text = |text: &str| text.to_owned();
             let pieces = match request.uri().path().rsplit('/').next().unwrap() {
                 "Hello" => once(HelloResponse {
+                    has_system_path: true,
+                    has_startup_script: false,
                     protocol_version: PROTOCOL_VERSION,
                     has_file_options: false,
                     has_edit_changes: false,

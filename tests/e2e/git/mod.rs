@@ -1,6 +1,7 @@
 //! The git tools. `gitea` runs against the real forge, and the rest against a stand-in with real git behind it.
 
 mod clone;
+mod daily_work;
 mod diff;
 mod fetch;
 mod gitea;
@@ -9,6 +10,8 @@ mod mirror;
 mod operator;
 mod pull_requests;
 mod push;
+mod replace;
+mod reviews;
 mod setup;
 mod submodules;
 

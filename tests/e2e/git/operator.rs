@@ -286,3 +286,29 @@ fn a_repository_of_the_forge_becomes_the_workspace_with_a_progress_bar() {
         .text("git_push", json!({"repo": "acme/app", "branch": "trunk"}));
     assert_eq!(scene.refs("acme/app"), "trunk mine\n");
 }
+
+#[test]
+fn on_a_terminal_rm_asks_before_it_deletes_the_only_copy_of_a_commit() {
+    let rig = Rig::default();
+    let project = repository(&rig, &[("file", "old\n")]);
+    let sandbox = Target::Local.sandbox_in(rig, &["--copy", project.to_str().unwrap()]);
+    let rig = &sandbox.rig;
+    let fork = || rig.run(&["fork", &sandbox.id]).ok().trim().to_owned();
+    let exists = |id: &str| rig.run(&["inspect", id]).code == 0;
+    assert_eq!(Terminal::run(rig, &["rm", &fork()]).exit_code(), 0);
+
+    sandbox.sh("git switch -qc fix; git commit -q --allow-empty -m work");
+    let id = fork();
+    for (answer, code) in [("\r", 1), ("y\r", 0)] {
+        let mut terminal = Terminal::run(rig, &["rm", &id]);
+        let question = terminal.expect("Remove it anyway? [y/N] ");
+        assert!(question.contains("1 commit on fix"), "{question}");
+        terminal.send(answer);
+        assert_eq!((terminal.exit_code(), exists(&id)), (code, code == 1));
+    }
+    assert_eq!(rig.run(&["rm", &fork()]).ok(), "");
+    assert_eq!(Terminal::run(rig, &["rm", "--yes", &fork()]).exit_code(), 0);
+
+    pull(&sandbox, &project).ok();
+    assert_eq!(Terminal::run(rig, &["rm", &sandbox.id]).exit_code(), 0);
+}

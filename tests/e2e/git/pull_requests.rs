@@ -38,6 +38,7 @@ fn github_opens_one_and_then_returns_it() {
             ("GET", "") => reply(200, json!({"default_branch": "trunk"})),
             ("POST", "/pulls") if opened.fetch_add(1, Ordering::SeqCst) == 0 => reply(201, pull),
             ("POST", "/pulls") => reply(422, json!({"message": "Validation Failed", "errors": [exists]})),
+            ("GET", _) if opened.load(Ordering::SeqCst) == 0 => reply(200, json!([])),
             ("GET", "/pulls?state=open&head=acme%3Aagent%2Fa%26b%23c&base=trunk") => reply(200, json!([pull])),
             _ => reply(404, json!({"message": "Not Found"})),
         }
@@ -60,6 +61,24 @@ fn github_opens_one_and_then_returns_it() {
 }
 
 #[test]
+fn github_opens_one_from_a_fork() {
+    let scene = Scene::new();
+    scene.intercept(|request, _| match request.method.as_str() {
+        "POST" => reply(
+            201,
+            json!({"number": 7, "html_url": "https://git.example.com/7"}),
+        ),
+        _ => reply(200, json!([])),
+    });
+    scene.sandbox.text(
+        "open_pull_request",
+        json!({"repo": "acme/app", "head": "fork:fix", "base": "trunk", "title": "t"}),
+    );
+    let fields: Value = serde_json::from_slice(&posted(&scene).body).unwrap();
+    assert_eq!(fields["maintainer_can_modify"], false);
+}
+
+#[test]
 fn gitlab_opens_one_in_a_subgroup_and_then_returns_it() {
     let scene = Scene::with("forge = 'gitlab'", "mode = 'allow_all'");
     scene.publish("acme/group/app", 1);
@@ -72,6 +91,7 @@ fn gitlab_opens_one_in_a_subgroup_and_then_returns_it() {
             ("GET", "") => reply(200, json!({"default_branch": "trunk"})),
             ("POST", "/merge_requests") if opened.fetch_add(1, Ordering::SeqCst) == 0 => reply(201, merge(3, 1)),
             ("POST", _) => reply(409, json!({"message": ["Another open merge request already exists for this source branch: !3"]})),
+            ("GET", _) if opened.load(Ordering::SeqCst) == 0 => reply(200, json!([])),
             ("GET", "/merge_requests?state=opened&source_branch=agent%2Fa%26b%23c&target_branch=trunk") => reply(200, json!([merge(9, 2), merge(3, 1)])),
             _ => reply(404, json!({})),
         }

@@ -32,16 +32,7 @@ fn of(branch: &str) -> Value {
 }
 
 fn ask(scene: &Scene, branch: &str) -> String {
-    let ran = scene.sandbox.rig.run(&[
-        "call",
-        "--json",
-        "--no-wait",
-        &scene.sandbox.id,
-        "git_push",
-        &of(branch).to_string(),
-    ]);
-    assert_eq!(ran.code, 3, "{ran:?}");
-    ran.json()["call_id"].as_str().unwrap().to_owned()
+    scene.sandbox.ask("git_push", of(branch))
 }
 
 #[test]

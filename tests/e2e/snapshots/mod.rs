@@ -1,6 +1,7 @@
 //! Rollbacks, the labels and lifetimes of snapshots, and long chains. `conformance/snapshots.rs` has what a snapshot holds.
 
 mod chains;
+mod checkpoints;
 mod housekeeping;
 mod property;
 mod rollback;

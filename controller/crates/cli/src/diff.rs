@@ -36,10 +36,12 @@ pub(crate) async fn run(
     } else {
         PatchFormat::Unspecified
     };
+    let sandbox = sandboxes::get(client, args.id.clone()).await?;
     let mut path_prefix = String::new();
     if repository.no_history && !stat {
-        let copied_from = sandboxes::get(client, args.id.clone()).await?.copied_from;
-        path_prefix = copied_from
+        path_prefix = sandbox
+            .copied_from
+            .as_ref()
             .and_then(|directory| path_in_repository(directory.as_ref()))
             .unwrap_or_default();
     }
@@ -86,7 +88,24 @@ pub(crate) async fn run(
         next = chunks.try_next().await?;
     }
     omitted.report();
+    let workspace = sandbox.workspace();
+    let is_part_of_copy = args.path.is_none() && sandbox.copied_from.is_some() && path != workspace;
+    if is_part_of_copy && has_changes(client, &args.id, workspace).await {
+        display::notice(&format!(
+            "This patch is of {path}. To see the changes outside it, use --path {workspace}"
+        ));
+    }
     Ok(())
+}
+
+async fn has_changes(client: &Client, sandbox: &str, path: &str) -> bool {
+    let patch = Patch {
+        format: PatchFormat::Stat.into(),
+        ..Default::default()
+    };
+    let chunks = export(client, sandbox, path, Item::Patch(patch));
+    let has_data = chunks.try_any(async |chunk| !chunk.data.is_empty());
+    has_data.await.unwrap_or(false)
 }
 
 /// `git apply` takes a patch's paths from the top of the repository, even in a subdirectory, and skips the others silently.

@@ -20,6 +20,13 @@ const HEADER: [&str; 7] = [
 const WIDTHS: [usize; 7] = [20, 16, 12, 10, 7, 8, 0];
 
 pub(crate) async fn log(client: &Client, args: Log) -> Result<()> {
+    if !args.tool.is_empty()
+        || !args.status.is_empty()
+        || args.since.is_some()
+        || args.tail.is_some()
+    {
+        client.require_current_api("filter the history")?;
+    }
     let request = LogRequest {
         sandbox: args.id,
         follow: args.follow,

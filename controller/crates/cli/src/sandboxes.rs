@@ -348,6 +348,10 @@ pub(crate) async fn inspect(client: &Client, id: String, listing: OutputOptions)
 }
 
 pub(crate) async fn update(client: &Client, args: Update) -> Result<()> {
+    let rules = [&args.allow, &args.ask, &args.deny, &args.remove_rule];
+    if rules.iter().any(|rules| !rules.is_empty()) {
+        client.require_current_api("change rules")?;
+    }
     let becomes_read_only = args.mode.as_deref() == Some("read_only");
     let request = UpdateRequest {
         restriction: None,

@@ -74,6 +74,11 @@ pub(crate) fn is_harmless(command: &Command) -> bool {
     }
 }
 
+/// Whether the shell runs a harmless command itself, without searching PATH.
+pub(crate) fn is_builtin(command: &Command) -> bool {
+    ["cd", "echo", "false", "pwd", "true"].contains(&command.program())
+}
+
 pub(crate) fn is_cd(command: &Command) -> bool {
     command.program() == "cd"
 }

@@ -22,6 +22,8 @@ pub struct SandboxPaths {
     pub mount_rules: Option<Arc<Rules>>,
     /// Each shell starts by running a script, which may be a file that a model can edit.
     pub has_startup_script: bool,
+    /// A file in the workspace could take the place of a program such as `ls`.
+    pub has_workspace_on_path: bool,
 }
 
 impl SandboxPaths {

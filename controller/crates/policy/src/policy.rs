@@ -287,7 +287,9 @@ impl Policy {
         let feeds_a_program = harmless::may_feed_a_program(&commands);
         if self.exempts_harmless_commands(&commands, sandbox_paths) {
             let mut exempt = Vec::from_iter(unmatched.iter().copied().filter(|command| {
-                harmless::is_harmless(command) && (!feeds_a_program || harmless::is_cd(command))
+                harmless::is_harmless(command)
+                    && (!feeds_a_program || harmless::is_cd(command))
+                    && (!sandbox_paths.has_workspace_on_path || harmless::is_builtin(command))
             }));
             match self.readable_listings(&commands, &exempt, cwd, sandbox_paths) {
                 Some(paths) => allowed.listed_paths = paths,

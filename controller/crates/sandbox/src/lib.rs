@@ -9,6 +9,7 @@
 //! checks of the latter as a [`ToolValidator`].
 
 mod allowed_hosts;
+mod applied;
 pub mod backend;
 mod binary;
 pub mod bundled_images;

@@ -286,8 +286,12 @@ impl Spec {
     pub fn add_rules(&mut self, decision: Decision, rules: &[String]) {
         let (current, added) = self.rule_lists(decision);
         for rule in rules {
-            push_if_absent(current, rule.trim().to_owned());
-            push_if_absent(added, rule.trim().to_owned());
+            let rule = rule.trim().to_owned();
+            // A rule that the profile has too is listed twice, so that removing this one leaves the profile's.
+            if !added.contains(&rule) {
+                current.push(rule.clone());
+                added.push(rule);
+            }
         }
     }
 
@@ -302,13 +306,15 @@ impl Spec {
         added.any(|added| added == rule.trim())
     }
 
-    /// Removes a rule that an update or an approval has added. If the profile has it too, a reload brings it back.
+    /// Removes a rule that an update or an approval has added.
     pub fn remove_added_rule(&mut self, rule: &str) {
         for decision in [Decision::Allow, Decision::Ask, Decision::Deny] {
             let (current, added) = self.rule_lists(decision);
             if let Some(index) = added.iter().position(|added| added == rule.trim()) {
                 let rule = added.remove(index);
-                current.retain(|current| *current != rule);
+                if let Some(last) = current.iter().rposition(|current| *current == rule) {
+                    current.remove(last);
+                }
             }
         }
     }

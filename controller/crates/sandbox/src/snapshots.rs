@@ -310,6 +310,11 @@ impl Snapshots {
             &json!({"snapshot": facts.id}),
         )?;
         let filled = self.fill(snapshot, sandbox).await;
+        if let Ok(snapshot) = &filled {
+            self.host
+                .inherit_applied(&sandbox.id, &snapshot.facts.id)
+                .await;
+        }
         self.host
             .store
             .conclude(entry, filled.as_ref().map(|_| "taken"));
@@ -430,6 +435,12 @@ impl Snapshots {
     async fn delete(&self, snapshot: &Snapshot) -> Result<()> {
         let id = &snapshot.facts.id;
         snapshot.delete_dir().await?;
+        let applied = self.host.home.applied(id);
+        if applied.exists() {
+            blocking_io(move || sandboxd_archive::remove_tree(&applied))
+                .await
+                .map_err(state_write_error)?;
+        }
         snapshot.backend.remove_snapshot(&self.host, id).await?;
         self.host.store.delete_snapshot(id)?;
         // The last machine that uses the snapshot's image leaves it alone while the row exists, and may have gone just now.

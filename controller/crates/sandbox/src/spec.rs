@@ -285,6 +285,7 @@ impl Spec {
             has_startup_script: machine.init.is_some()
                 || machine.shell.is_some()
                 || machine.env.contains_key("BASH_ENV"),
+            has_workspace_on_path: false,
         }
     }
 }

@@ -263,9 +263,12 @@ class Client(Images):
         approval: Approval = response.approval
         return approval
 
-    async def approve(self, call_id: str, *, always: bool = False) -> None:
-        """Approves a pending call. With `always`, also adds the narrowest rules that allow it in its sandbox."""
-        request = approval_pb2.DecideRequest(call_id=call_id, approve=True, always=always)
+    async def approve(self, call_id: str, *, always: bool = False, prefix: bool = False) -> None:
+        """Approves a pending call.
+
+        `always` also adds the approval's `narrowest_rules` to its sandbox, and `prefix` adds its `prefix_rules` instead.
+        """
+        request = approval_pb2.DecideRequest(call_id=call_id, approve=True, always=always or prefix, prefix=prefix)
         await self._connection.call_with_retry(self._connection.approvals.Decide, request)
 
     async def answer(self, call_id: str, *answers: str | Sequence[str]) -> None:

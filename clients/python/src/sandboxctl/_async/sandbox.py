@@ -73,6 +73,13 @@ class Sandbox(Commands, Files, Transfers):
             warnings.warn(note, stacklevel=2)
         return [_format_tool(tool, format) for tool in response.tools]
 
+    async def instructions(self) -> str:
+        """Returns text for a model's system prompt: its workspace, mode, allowed hosts and read-only paths."""
+        request = tool_pb2.GetInstructionsRequest(sandbox=self.id)
+        response = await self._connection.call_with_retry(self._connection.tools.GetInstructions, request)
+        text: str = response.text
+        return text
+
     async def call(
         self,
         tool: str,
@@ -191,8 +198,16 @@ class Sandbox(Commands, Files, Transfers):
         allow_hosts: Sequence[str] = (),
         allow_private: Sequence[str] = (),
         remove_hosts: Sequence[str] = (),
+        allow: Sequence[str] = (),
+        ask: Sequence[str] = (),
+        deny: Sequence[str] = (),
+        remove_rules: Sequence[str] = (),
     ) -> None:
-        """Changes settings at once. `ttl` counts from now, and 0 removes a limit. The rest require the operator role."""
+        """Changes settings at once. `ttl` counts from now, and 0 removes a limit. The rest require the operator role.
+
+        `allow`, `ask` and `deny` add permission rules. `remove_rules` removes some that were added.
+        """
+        require_lists(allow=allow, ask=ask, deny=deny, remove_rules=remove_rules)
         require_lists(allow_hosts=allow_hosts, allow_private=allow_private, remove_hosts=remove_hosts)
         request = sandbox_pb2.UpdateRequest(
             sandbox=self.id,
@@ -201,6 +216,10 @@ class Sandbox(Commands, Files, Transfers):
             allow_hosts=allow_hosts,
             allow_private=allow_private,
             remove_hosts=remove_hosts,
+            allow_rules=allow,
+            ask_rules=ask,
+            deny_rules=deny,
+            remove_rules=remove_rules,
         )
         if_lost = errors.interrupted("the sandbox may or may not have been updated", "`info` shows its settings")
         await self._connection.call_once(self._connection.sandboxes.Update, request, if_lost)
@@ -252,10 +271,16 @@ class Sandbox(Commands, Files, Transfers):
         self._connection.leases.hold(snapshot)
         return snapshot
 
-    async def rollback(self, snapshot: Snapshot | str) -> None:
-        """Replaces the sandbox's files with those of a snapshot. Its processes and running calls end."""
-        name = snapshot if isinstance(snapshot, str) else snapshot.id
-        request = snapshot_pb2.RollbackRequest(sandbox=self.id, snapshot=name)
+    async def rollback(self, snapshot: Snapshot | str | None = None, *, before: str | None = None) -> None:
+        """Replaces the sandbox's files with those of a snapshot. Its processes and running calls end.
+
+        Instead of a snapshot, pass a call's ID as `before` to undo that call and all later ones. For that, the profile
+        must set `checkpoints`.
+        """
+        if (snapshot is None) == (before is None):
+            raise TypeError("pass either a snapshot or `before`")
+        name = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+        request = snapshot_pb2.RollbackRequest(sandbox=self.id, snapshot=name, before_call=before)
         if_lost = errors.interrupted("the sandbox has either its own files or the snapshot's", "roll it back again")
         await self._connection.call_once(self._connection.snapshots.Rollback, request, if_lost)
 

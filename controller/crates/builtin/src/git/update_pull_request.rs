@@ -52,7 +52,7 @@ impl Tool for UpdatePullRequest {
 
     fn metadata(&self) -> ToolMetadata<'_> {
         let description = "Changes a pull request's title or description, or adds a comment to it, for example to answer \
-            a review. To change its commits, use git_push. A comment that repeats the latest one is not added.";
+            a review. To change its commits, use git_push. A comment that repeats your latest one is not added.";
         ToolMetadata::new("update_pull_request", description, Safety::Publish)
     }
 
@@ -103,7 +103,9 @@ impl Tool for UpdatePullRequest {
         }
         let pull = api.details(input.number).await?;
         let edit = Edit {
-            title: title.filter(|title| *title != pull.title),
+            title: title
+                .map(|title| api.keep_draft_prefix(&pull, &title))
+                .filter(|title| *title != pull.title),
             body: input.body.filter(|body| *body != pull.body),
         };
         let mut comment = input.comment;

@@ -62,6 +62,9 @@ pub(crate) async fn run(client: &Client, args: Apply) -> Result<()> {
     let trusted = relative(&args.trust);
 
     let mut record = Record::open(&home, &sandbox.id, &root.path).map_err(host_error)?;
+    if args.again {
+        record.forget();
+    }
     let changes = receive::changes(client, &sandbox, &root, &record).await?;
     let mut pending = record.pending(changes);
     pending.retain(|path, _| !is_inside(path, &excluded) && !project.is_controller_file(path));
@@ -89,6 +92,12 @@ pub(crate) async fn run(client: &Client, args: Apply) -> Result<()> {
         .map_err(|error| Failure::io(format_args!("change {}", root.path.display()), error))?;
     print_steps(&steps);
     record.save(pending).map_err(host_error)?;
+    if steps.is_empty() && !args.again && record.applied_paths().next().is_some() {
+        display::notice(
+            "The sandbox has no new changes. To repeat earlier ones that you have discarded, add --again.",
+        );
+        return Ok(());
+    }
     report(&root, &steps)
 }
 

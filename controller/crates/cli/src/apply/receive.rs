@@ -30,8 +30,10 @@ use crate::{
 const MAX_FILES: usize = 1_000_000;
 const MAX_BYTES: u64 = 32 << 30;
 const MAX_PATH_BYTES: usize = 4096;
+const PATHS_PER_REQUEST: usize = 250;
 
-/// Returns the changes of the workspace, and those of each repository in it that the directory has too.
+/// Returns the changes of the workspace, and those of each repository in it that the directory has too. A file that was
+/// applied before is listed as it is now, even if it has no change.
 pub(super) async fn changes(
     client: &Client,
     sandbox: &Sandbox,
@@ -44,6 +46,7 @@ pub(super) async fn changes(
         remaining_bytes: MAX_BYTES,
         nested: Vec::new(),
         unreadable: PathList::default(),
+        ignored: PathList::default(),
     };
     let mut left_out = PathList::<MAX_NAMED>::default();
     let mut visited = HashSet::new();
@@ -64,9 +67,36 @@ pub(super) async fn changes(
                 &path.to_string_lossy(),
                 Item::Patch(patch),
             );
-            receiver.receive(messages, &prefix).await?;
+            receiver.receive(messages, &prefix).await.map_err(|failure| match failure.reason {
+                Reason::NotFound if is_top => failure.hint("the sandbox has no record of how the files arrived; take them with `sandboxctl cp`"),
+                _ => failure,
+            })?;
         }
         next = receiver.nested.pop();
+    }
+    // Such a file may be as it arrived again. But git may also ignore it by now, or store it in another form.
+    let unlisted = record
+        .applied_paths()
+        .filter(|path| !receiver.changes.contains_key(*path));
+    let unlisted = Vec::from_iter(unlisted.map(Path::to_owned));
+    for paths in unlisted.chunks(PATHS_PER_REQUEST) {
+        let patch = Patch {
+            format: PatchFormat::Files.into(),
+            paths: Vec::from_iter(
+                paths
+                    .iter()
+                    .map(|path| path.as_os_str().as_bytes().to_vec().into()),
+            ),
+            ..Default::default()
+        };
+        let messages = export(client, &sandbox.id, sandbox.workspace(), Item::Patch(patch));
+        receiver.receive(messages, "".as_ref()).await?;
+    }
+    if !receiver.ignored.is_empty() {
+        display::notice(&format!(
+            "Left out, because git ignores them: {}",
+            receiver.ignored
+        ));
     }
     if !left_out.is_empty() {
         display::notice(&format!(
@@ -91,6 +121,7 @@ struct Receiver<'a> {
     /// The repositories that are yet to be visited.
     nested: Vec<PathBuf>,
     unreadable: PathList<MAX_NAMED>,
+    ignored: PathList<MAX_NAMED>,
 }
 
 impl Receiver<'_> {
@@ -107,6 +138,7 @@ impl Receiver<'_> {
                 self.nested.push(join(prefix, nested.as_bytes())?);
             }
             self.unreadable.extend(message.unreadable);
+            self.ignored.extend(message.ignored);
             let Some(file) = message.changed else {
                 continue;
             };

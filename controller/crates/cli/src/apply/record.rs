@@ -73,16 +73,25 @@ impl Record {
         })
     }
 
+    pub(super) fn applied_paths(&self) -> impl Iterator<Item = &Path> {
+        self.applied.keys().map(PathBuf::as_path)
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.applied.clear();
+    }
+
     /// Takes the sandbox's changes since the files arrived, and returns its changes since they were last applied.
     pub(super) fn pending(&self, mut changes: Changes) -> Changes {
-        for (path, applied) in &self.applied {
-            let reverted = || Change {
-                old: None,
-                new: applied.old.clone(),
+        changes.retain(|path, change| {
+            let Some(applied) = self.applied.get(path) else {
+                return change.old != change.new;
             };
-            changes.entry(path.clone()).or_insert_with(reverted).old = applied.new.clone();
-        }
-        changes.retain(|_, change| change.old != change.new);
+            // The file arrived and is gone, but git reports no deletion. A sparse checkout does that.
+            let is_hidden = applied.old.is_some() && change.old.is_none() && change.new.is_none();
+            change.old.clone_from(&applied.new);
+            !is_hidden && change.old != change.new
+        });
         changes
     }
 

@@ -31,6 +31,9 @@ pub(crate) struct Apply {
     /// Write conflicts in text files with conflict markers, instead of changing nothing
     #[arg(long)]
     pub markers: bool,
+    /// Include the changes that were applied before, to get back some that you have discarded
+    #[arg(long)]
+    pub again: bool,
     /// List the changes without making them
     #[arg(long)]
     pub dry_run: bool,

@@ -85,10 +85,8 @@ pub(crate) async fn run(target: &Target, backends: &Backends, args: Build) -> Re
         });
     }
     let client = target.connect().await?;
-    if backend.as_deref() == Some("docker") && client.status.api_level < 1 {
-        return Err(Reason::Setup
-            .because("the controller is too old to build a directory for Docker")
-            .hint("upgrade it, and restart it with `sandboxctl stop`"));
+    if backend.as_deref() == Some("docker") {
+        client.require_current_api("build a directory for Docker")?;
     }
     let options = BuildOptions {
         dockerfile,

@@ -100,11 +100,21 @@ fn unpack(archive: impl Read, name: &str, destination: &Path) -> io::Result<Spli
 pub(crate) struct HostFiles {
     own_rules: Option<Rules>,
     repository_rules: Option<Rules>,
+    /// For a subdirectory of a repository: the rules of the whole repository, whose settings may be links into the
+    /// subdirectory, and the subdirectory's path in it.
+    outer: Option<(Rules, PathBuf)>,
 }
 
 impl HostFiles {
     pub(crate) fn of_directory(directory: &Path) -> io::Result<Self> {
+        let mut outer = None;
+        if let Some(top) = repository::enclosing_tree(directory).filter(|top| *top != directory)
+            && let Ok(relative) = directory.strip_prefix(top)
+        {
+            outer = rules_of_existing_dir(top)?.map(|rules| (rules, relative.to_owned()));
+        }
         Ok(Self {
+            outer,
             own_rules: rules_of_existing_dir(directory)?,
             repository_rules: rules_of_enclosing_repository(directory)?,
         })
@@ -114,6 +124,9 @@ impl HostFiles {
     pub(crate) fn is_protected(&self, path: &Path) -> bool {
         is_protected(self.own_rules.as_ref(), path, false)
             || is_protected(self.repository_rules.as_ref(), path, false)
+            || self.outer.as_ref().is_some_and(|(rules, directory)| {
+                is_protected(Some(rules), &directory.join(path), false)
+            })
             || is_settings_or_credential(path, false)
             || path.ends_with(names::GIT_HEAD)
     }

@@ -294,7 +294,8 @@ async fn create_or_reuse(
             lifetimes: Some(lifetimes),
             ..Default::default()
         };
-        client.sandboxes().update(request).await?;
+        // A pod without a claim refuses, because it cannot be stopped. It then keeps running.
+        let _ = client.sandboxes().update(request).await;
     }
     Ok(id)
 }

@@ -269,6 +269,18 @@ impl<'a> Call<'a> {
         sandbox_paths.mount_rules = self.context.sandbox.mount_rules();
 
         let mut ruling = policy.judge(tool.name, intent, &sandbox_paths);
+        // Whether a command is harmless also depends on the image's variables, which only the daemon knows.
+        if matches!(intent.subject, Subject::Script(..))
+            && ruling.decision() == Decision::Allow
+            && !policy.may_run_code()
+        {
+            let daemon = self.context.daemon().await?;
+            if daemon.facts.has_startup_script || !daemon.facts.has_system_path {
+                sandbox_paths.has_startup_script |= daemon.facts.has_startup_script;
+                sandbox_paths.has_workspace_on_path = !daemon.facts.has_system_path;
+                ruling = policy.judge(tool.name, intent, &sandbox_paths);
+            }
+        }
         apply_tool_requirements(&mut ruling, tool);
         self.judge_listings(&mut ruling).await;
         // The call was waiting for approval when the last controller stopped. Rules added since then do not approve it.

@@ -85,6 +85,11 @@ impl Sandbox {
         self: &Arc<Self>,
         snapshot: Option<&Snapshot>,
     ) -> Result<()> {
+        if let Some(snapshot) = snapshot {
+            self.host
+                .inherit_applied(&snapshot.facts.id, &self.id)
+                .await;
+        }
         // A mounted repository is the user's own, and that of an unmanaged machine may be. Nothing is written there.
         if self.capabilities().stop_mode == StopMode::Unmanaged || self.spec.machine.mount.is_some()
         {

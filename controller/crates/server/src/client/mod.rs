@@ -82,6 +82,16 @@ impl Client {
         })
     }
 
+    /// Fails if the controller would ignore the request fields that are needed to do `action`.
+    pub fn require_current_api(&self, action: &str) -> Result<()> {
+        if self.status.api_level >= sandboxd_proto::API_LEVEL {
+            return Ok(());
+        }
+        Err(sandboxd_proto::Reason::Setup
+            .because(format!("the controller is too old to {action}"))
+            .hint("upgrade it, and restart it with `sandboxctl stop`"))
+    }
+
     /// Makes this client's requests part of the caller's trace.
     pub(crate) fn with_traceparent(mut self, traceparent: &str) -> Result<Self> {
         self.channel = self.channel.with_header("traceparent", traceparent)?;

@@ -5,7 +5,7 @@ use sandboxctl_config::ForgeKind;
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::json;
 
-use super::ForgeApi;
+use super::{Details, ForgeApi, append_path};
 
 /// The fields to replace.
 pub struct Edit {
@@ -37,13 +37,29 @@ impl ForgeApi<'_> {
         Ok(())
     }
 
-    /// Whether the latest comment has this text, as it does when a call is repeated.
+    /// Whether the latest comment is the token's own and has this text, as when a call is repeated.
     pub async fn ends_with_comment(&self, number: u64, body: &str) -> Result<bool> {
         let comments = self.general_comments(number).await?;
         let normalized = |text: &str| text.trim().replace("\r\n", "\n");
-        Ok(comments
+        let Some(last) = comments
             .last()
-            .is_some_and(|last| normalized(&last.body) == normalized(body)))
+            .filter(|last| normalized(&last.body) == normalized(body))
+        else {
+            return Ok(false);
+        };
+        // Some tokens may not ask whose they are. A comment twice is then better than none.
+        let user = self.get(append_path(&self.forge.api, ["user"])).await;
+        Ok(user.is_ok_and(|user| user["login"] == last.author || user["username"] == last.author))
+    }
+
+    /// Gitea and GitLab would take a new title without the draft's prefix to mean that it is ready.
+    pub fn keep_draft_prefix(&self, pull: &Details, title: &str) -> String {
+        let prefix = match self.forge.kind {
+            ForgeKind::Gitea if pull.is_draft => "WIP:",
+            ForgeKind::GitLab if pull.is_draft => "Draft:",
+            _ => return title.into(),
+        };
+        format!("{prefix} {}", title.trim_start_matches(prefix).trim_start())
     }
 
     pub async fn comment(&self, number: u64, body: &str) -> Result<()> {
@@ -65,7 +81,7 @@ fn explain(failure: Failure) -> Failure {
                 "the change may or may not have arrived: {}",
                 failure.message
             ))
-            .hint("make the call again: it asks the forge first, and does nothing twice"),
+            .hint("read the pull request before you make the call again"),
         Reason::Rejected | Reason::NotFound => {
             failure.hint("check the text, and that the pull request is not locked")
         }

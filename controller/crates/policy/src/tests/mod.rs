@@ -1,3 +1,6 @@
+mod harmless;
+mod messages;
+
 use std::{
     collections::BTreeSet,
     fs,
@@ -340,10 +343,10 @@ fn the_narrowest_rule_allows_the_call_and_not_its_neighbours() {
     for (tool, call, others) in [
         (
             "bash",
-            script("A='x y' rm '*' \"it's\" && ls"),
+            script("A='x y' rm '*' \"it's\" && make"),
             vec![
                 script("A='x y' rm * \"it's\""),
-                script("ls -l"),
+                script("make -j"),
                 script("rm '*' \"it's\""),
             ],
         ),
