@@ -130,7 +130,7 @@ async fn by_default_a_model_gets_run_code_and_what_would_ask_is_denied() {
             && signatures.contains("\nweb_search(")
             && !signatures.contains("\nown(")
     );
-    let code = "console.log(await tools.divide({a: 6, by: 3}), await tools.bash({command: 'true'}).catch(error => error.reason))";
+    let code = "console.log(await tools.divide({a: 6, by: 3}), await tools.bash({command: 'date'}).catch(error => error.reason))";
     assert_eq!(
         tools
             .call("run_code", json!({"code": code}))

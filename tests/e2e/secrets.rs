@@ -99,7 +99,7 @@ fn a_secret_in_a_calls_input_reaches_no_approval_and_no_record() {
     rig.run_with_input(&["secret", "set", "KEY"], SECRET.as_bytes())
         .ok();
     rig.run(&["stop"]).ok();
-    let command = format!("command=echo {} {SECRET}", "x".repeat(185));
+    let command = format!("command=env echo {} {SECRET}", "x".repeat(181));
     let id = rig
         .run(&["call", "--json", "--no-wait", &sandbox.id, "bash", &command])
         .json()["call_id"]

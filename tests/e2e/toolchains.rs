@@ -242,3 +242,24 @@ fn path_in_a_profile_includes_toolchains_and_expands_once_and_nothing_else() {
             .refused(2, &["only a whole entry $PATH", "`init`"]);
     }
 }
+
+#[test]
+fn a_link_out_of_an_installation_is_not_followed() {
+    let mut rig = Rig::default();
+    let program = "#!/bin/sh\necho ran";
+    let root = install(
+        &rig,
+        &[
+            ("venv/bin/python3", program),
+            ("venv/bin/mvn", program),
+            ("venv/bin/m2.conf", ""),
+            ("jdk/bin/java", program),
+            ("jdk/release", ""),
+            ("notes/token", "made-up-token"),
+        ],
+    );
+    symlink(root.join("notes"), root.join("venv/lib")).unwrap();
+    set_path(&mut rig, &root, &["venv/bin", "jdk/bin"]);
+    assert_eq!(run_with(&rig, "python", "python3"), "ran\n");
+    assert_eq!(run_with(&rig, "java", "mvn"), "ran\n");
+}

@@ -1,6 +1,5 @@
 """The real Codex CLI in a sandbox, with the profile and the commands of docs/guides/agent-clis.md."""
 
-import http.server
 import json
 import pathlib
 import re
@@ -8,11 +7,11 @@ import secrets
 import shlex
 import subprocess
 import tarfile
-import threading
 
 import codex_cli_bin
 import pytest
 from conftest import ctl
+from responses_api import assistant_message, responses_api, script_call, tool_outputs
 
 GUIDE = pathlib.Path(__file__).parents[2] / "docs/guides/agent-clis.md"
 CODEX_INSTALLATION = codex_cli_bin.bundled_package_dir().parent
@@ -43,55 +42,18 @@ while (result.session_id) {{
 """
 
 
-def assistant_message(text):
-    return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
-
-
-def tool_outputs(request_body):
-    return [item["output"] for item in json.loads(request_body)["input"] if item["type"] == "custom_tool_call_output"]
-
-
-class Model(http.server.BaseHTTPRequestHandler):
-    """A streaming Responses API that requires the key, runs the task and then answers."""
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["content-length"])).decode()
-        if self.path != "/v1/responses":
-            self.send_error(404)
-            return
-        if self.headers.get_all("authorization") != [f"Bearer {KEY}"]:
-            self.send_error(401)
-            return
-        self.server.request_bodies.append(body)
-
-        if tool_outputs(body):
-            items = [assistant_message("The test passes now.")]
-        else:
-            # Some APIs quote the key in a response. Unless the route masks it, Codex prints it, saves it in its session
-            # file and sends it back in the next request.
-            call = {"type": "custom_tool_call", "call_id": "task", "name": "exec", "input": TASK_SCRIPT}
-            items = [assistant_message(f"Your key is {KEY}."), call]
-
-        self.send_response(200)
-        self.send_header("content-type", "text/event-stream")
-        self.end_headers()
-        response = {"id": f"response-{len(self.server.request_bodies)}"}
-        self.send_event("response.created", response=response)
-        for item in items:
-            self.send_event("response.output_item.done", item=item)
-        self.send_event("response.completed", response=response)
-
-    def send_event(self, kind, **fields):
-        self.wfile.write(f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode())
+def reply(request_body):
+    if tool_outputs(request_body):
+        return [assistant_message("The test passes now.")]
+    # Some APIs quote the key in a response. Unless the route masks it, Codex prints it, saves it in its session file and
+    # sends it back in the next request.
+    return [assistant_message(f"Your key is {KEY}."), script_call(TASK_SCRIPT)]
 
 
 @pytest.fixture
 def model():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        server.request_bodies = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with responses_api(KEY, reply) as server:
         yield server
-        server.shutdown()
 
 
 def first_block_of_guide(language):

@@ -59,7 +59,7 @@ fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Targ
     assert!(
         sandbox
             .text("grep", json!({"pattern": "n", "multiline": true}))
-            .contains("too much to hold")
+            .contains("too large")
     );
     assert_eq!(host::daemon_pid(&sandbox), daemon);
 }

@@ -71,7 +71,7 @@ impl Scene {
         rig.run_with_input(&["secret", "set", "TOKEN"], TOKEN.as_bytes())
             .ok();
         rig.configure(&format!(
-            "[profile.default.git]\nforge_url = '{url}'\ncredential = {{ secret = 'TOKEN' }}\nrepos = ['acme/**']\n{settings}\n\
+            "[profile.default.git]\nforge_url = '{url}'\ncredential = {{ secret = 'TOKEN' }}\nrepos = ['acme/**', 'fork/app']\n{settings}\n\
              [profile.default.permissions]\n{permissions}"
         ));
         Self {

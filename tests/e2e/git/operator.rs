@@ -302,7 +302,7 @@ fn on_a_terminal_rm_asks_before_it_deletes_the_only_copy_of_a_commit() {
     for (answer, code) in [("\r", 1), ("y\r", 0)] {
         let mut terminal = Terminal::run(rig, &["rm", &id]);
         let question = terminal.expect("Remove it anyway? [y/N] ");
-        assert!(question.contains("1 commit on fix"), "{question}");
+        assert!(question.contains("on fix in /workspace"), "{question}");
         terminal.send(answer);
         assert_eq!((terminal.exit_code(), exists(&id)), (code, code == 1));
     }

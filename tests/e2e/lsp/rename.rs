@@ -175,3 +175,15 @@ fn a_server_that_is_still_indexing_renames_nothing() {
     }
     assert_eq!(contents(&sandbox), "def old\nuse old\n");
 }
+
+#[test]
+fn a_failed_rename_does_not_quote_a_restricted_file() {
+    let sandbox = start("allow_all", "permissions.ask = ['read(two.txt)']");
+    sandbox.sh("ln -s two.txt link.txt");
+    for path in ["two.txt", "link.txt"] {
+        let input = json!({"operation": "rename", "path": path, "line": 1, "query": "absent", "new_name": "fresh"});
+        let result = sandbox.call_without_waiting("lsp", input).json();
+        assert_eq!(result["error"]["reason"], "denied", "{result}");
+        assert!(!result.to_string().contains("use old"), "{result}");
+    }
+}

@@ -160,3 +160,22 @@ fn a_worktree_whose_repository_has_moved_is_refused_until_it_is_back() {
     mounted.on_host("mv ../moved ../main");
     assert_eq!(mounted.sandbox.sh("git log --format=%s"), "first\n");
 }
+
+#[test]
+fn another_worktrees_credential_stays_hidden_with_share_and_with_a_separate_git_dir() {
+    let project = linked(Target::Local);
+    project.on_host("echo development >.env; cd ../main; echo made-up-token >.env; git stash -qa");
+    assert_eq!(
+        project.mount(&["--share", ".env"]).sandbox.sh(SEARCH),
+        "0\n"
+    );
+
+    let project = linked(Target::Local);
+    project.on_host(
+        "cd ../main; git init -q --separate-git-dir ../store; git worktree repair ../side
+         echo made-up-token >.env; git add -f .env; git reset -q",
+    );
+    let mounted = project.mount(&[]);
+    assert_eq!(mounted.on_host(SEARCH), "1\n");
+    assert_eq!(mounted.sandbox.sh(SEARCH), "0\n");
+}

@@ -183,7 +183,7 @@ impl Toolchains {
             self.add_to_path(&installation.bin);
         }
         for part in installation.parts {
-            self.share(part, host)?;
+            self.share_part(&installation.root, part, host)?;
         }
         Ok(())
     }
@@ -202,11 +202,23 @@ impl Toolchains {
             && !is_personal_bin(bin, host)
         {
             for part in SHARED_PARTS {
-                self.share(bin.with_file_name(part), host)?;
+                self.share_part(&bin.with_file_name(""), bin.with_file_name(part), host)?;
             }
             return Ok(());
         }
         self.share(program, host)
+    }
+
+    /// Skips a part that is a link out of its installation. A sandbox may have written the installation, as it can a
+    /// project's virtual environment, and the link could then lead to any directory of the user's.
+    fn share_part(&mut self, root: &Path, part: PathBuf, host: &Host) -> Result<()> {
+        let (Ok(root), Ok(real)) = (fs::canonicalize(root), fs::canonicalize(&part)) else {
+            return Ok(());
+        };
+        if real.starts_with(root) || is_system(&real) || nixos::is_visible(&real) {
+            self.share(part, host)?;
+        }
+        Ok(())
     }
 
     fn share(&mut self, path: PathBuf, host: &Host) -> Result<()> {

@@ -73,6 +73,7 @@ impl Sandboxes {
             .unwrap_or_else(|| FixedSettings::inferred(sandbox, &requested));
         let mut needs_new_sandbox = fixed.differences(&requested);
         let mut new = with_rights_of(&old, merged.spec.clone());
+        new.provenance.overrides = Default::default();
         for (decision, rules) in overrides.rules() {
             new.add_rules(decision, rules);
         }

@@ -316,8 +316,12 @@ impl MachineSpec {
             .workspace_alias
             .as_ref()
             .is_some_and(|alias| git_dir.starts_with(alias));
-        let keeps_paths =
-            self.workspace == mount.path && !is_below_alias && !would_hide_system_files(git_dir);
+        // In many sandboxes, this directory is a link.
+        let is_below_link = git_dir.starts_with("/var/tmp");
+        let keeps_paths = self.workspace == mount.path
+            && !is_below_alias
+            && !is_below_link
+            && !would_hide_system_files(git_dir);
         keeps_paths.then_some(git_dir)
     }
 

@@ -6,6 +6,7 @@
     reason = "a benchmark that fails has no figure to give"
 )]
 
+mod checkpoints;
 mod figures;
 mod fleet;
 mod git;
@@ -38,11 +39,12 @@ fn main() {
         Some("pull") => return pull::measure(),
         _ => {}
     }
-    let groups: [(&str, fn()); 12] = [
+    let groups: [(&str, fn()); 13] = [
         ("peers", peers::measure),
         ("start", start::measure),
         ("images", images::measure),
         ("snapshots", snapshots::measure),
+        ("checkpoints", checkpoints::measure),
         ("mount", mount::measure),
         ("search", search::measure),
         ("fleet", fleet::measure),

@@ -64,6 +64,12 @@ impl Rename {
             query.requests.pop().unwrap_or_default()
         };
         let origin = request.path.clone();
+        // The server is asked before any approval, and its errors quote the file.
+        if !reporter.may_read(&origin) {
+            return Err(Reason::Denied
+                .because("a rename cannot start in a file that a rule restricts")
+                .hint("name a use of the symbol in another file"));
+        }
         let answer = query_server(&daemon, request).await?;
         if report::is_indexing(&answer) {
             return Err(incomplete(&[answer]));

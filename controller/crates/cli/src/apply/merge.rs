@@ -62,7 +62,7 @@ struct HostFile {
 
 enum Outcome {
     Unchanged,
-    Step(Step),
+    Step(Box<Step>),
     Conflict(&'static str),
 }
 
@@ -85,7 +85,7 @@ pub(super) fn plan(
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?
         {
             Outcome::Unchanged => {}
-            Outcome::Step(step) => plan.steps.push(step),
+            Outcome::Step(step) => plan.steps.push(*step),
             Outcome::Conflict(cause) => plan.conflicts.push(Conflict {
                 path: path.clone(),
                 cause,
@@ -120,7 +120,7 @@ impl Merger<'_> {
         let Some(host) = &host else {
             return Ok(match (&change.old, &change.new) {
                 (_, None) => Outcome::Unchanged,
-                (None, new) => Outcome::Step(step(new.clone())),
+                (None, new) => Outcome::Step(step(new.clone()).into()),
                 _ => Outcome::Conflict("you deleted it, and the sandbox changed it"),
             });
         };
@@ -130,7 +130,7 @@ impl Merger<'_> {
         };
         let Some(theirs) = &change.new else {
             let outcome = if is_untouched {
-                Outcome::Step(step(None))
+                Outcome::Step(step(None).into())
             } else {
                 Outcome::Conflict("you changed it, and the sandbox deleted it")
             };
@@ -190,7 +190,7 @@ impl Merger<'_> {
         if step.new.as_ref() == Some(&host.version) {
             return Ok(Outcome::Unchanged);
         }
-        Ok(Outcome::Step(step))
+        Ok(Outcome::Step(step.into()))
     }
 
     /// Whether something that will still be there keeps a file from being written at `path`.

@@ -39,7 +39,10 @@ impl LinkedWorktree {
         let is_linked = own_git_dir.parent()? == main_git_dir.join(WORKTREES)
             && resolve_pointer(&own_git_dir.join("gitdir"), "")? == dot_git
             && repository::is_git_dir(&main_git_dir);
-        is_linked.then_some(Self {
+        // Otherwise the main worktree could be anywhere, and its credentials would not be known.
+        let has_known_worktrees = main_git_dir.ends_with(".git")
+            || repository::setting(tree, "bare").as_deref() == Some("true");
+        (is_linked && has_known_worktrees).then_some(Self {
             own_git_dir,
             main_git_dir,
         })
@@ -81,15 +84,9 @@ impl MainGitDir {
 
     /// Makes the plan for the git directory of `survey`. It only withholds, since all of that directory is read-only.
     ///
-    /// `mounted_plan` and `shared` are those of the worktree `mounted`. This blocks, and must be called from a blocking thread
-    /// of the runtime.
-    pub fn plan(
-        &mut self,
-        survey: &Survey,
-        mounted: &Root,
-        mounted_plan: &Plan,
-        shared: &[PathBuf],
-    ) -> Result<Plan> {
+    /// `mounted_plan` is that of the worktree `mounted`. Sharing a file there releases no stashed file of that name, which
+    /// could be another worktree's. This blocks, and must be called from a blocking thread of the runtime.
+    pub fn plan(&mut self, survey: &Survey, mounted: &Root, mounted_plan: &Plan) -> Result<Plan> {
         let root = &survey.root;
         let mut plan = Plan::default();
         plan.withheld = Plan::new(root, &survey.found(), &[]).withheld;
@@ -100,7 +97,7 @@ impl MainGitDir {
         self.blobs
             .entry(mounted.path.clone())
             .or_insert_with(|| CredentialBlobs::of_bare_repository(own_git_dir, &mounted.path))
-            .update(mounted, mounted_plan.credentials.keys(), shared)?;
+            .update(mounted, mounted_plan.credentials.keys(), &[])?;
         // The worktree's submodules keep their objects here too.
         for tree in &mounted_plan.work_trees {
             if tree.as_os_str().is_empty() {
@@ -108,14 +105,14 @@ impl MainGitDir {
             }
             let blobs = blobs_of(&mut self.blobs, &mounted.path.join(tree));
             if blobs.objects_dir().starts_with(&root.path) {
-                blobs.update(mounted, mounted_plan.credentials.keys(), shared)?;
+                blobs.update(mounted, mounted_plan.credentials.keys(), &[])?;
             }
         }
         self.scan_other_worktrees(&root.path, &mounted.path)?;
         for other in &self.other_worktrees {
             let blobs = blobs_of(&mut self.blobs, &other.root.path);
             if !other.credentials.is_empty() || !blobs.is_empty() {
-                blobs.update(&other.root, &other.credentials, shared)?;
+                blobs.update(&other.root, &other.credentials, &[])?;
             }
         }
         plan.withhold_object_files(root, &files_before, &self.object_files());

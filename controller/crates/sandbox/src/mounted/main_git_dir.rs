@@ -35,17 +35,10 @@ impl GitDirTracker {
     }
 
     /// Makes a plan that follows from the worktree's current one. Returns the changes that enforce it.
-    pub(super) fn replan(
-        &mut self,
-        worktree: &Tracker,
-        shared: &[PathBuf],
-    ) -> Result<MountChanges> {
-        let mut plan = self.planner.plan(
-            &self.tracker.survey,
-            &worktree.survey.root,
-            &worktree.plan,
-            shared,
-        )?;
+    pub(super) fn replan(&mut self, worktree: &Tracker) -> Result<MountChanges> {
+        let mut plan =
+            self.planner
+                .plan(&self.tracker.survey, &worktree.survey.root, &worktree.plan)?;
         self.tracker.keep_covers(&mut plan);
         self.tracker.adopt(plan, BTreeSet::new())
     }

@@ -200,7 +200,7 @@ impl Sandbox {
     ) -> Result<Vec<PathBuf>> {
         let (mut session, changes) = replan(session, daemon, shared.to_vec()).await?;
         if self.spec.machine.main_git_dir().is_some() {
-            session = self.protect_git_dir(session, shared.to_vec()).await?;
+            session = self.protect_git_dir(session).await?;
         }
         let Some(Session { tracker, .. }) = session.as_mut() else {
             return Ok(Vec::new());
@@ -228,13 +228,9 @@ impl Sandbox {
     }
 
     /// Makes and enforces a new plan for the repository of a linked worktree. Call this once the worktree has its own.
-    async fn protect_git_dir(
-        &self,
-        session: SessionLock,
-        shared: Vec<PathBuf>,
-    ) -> Result<SessionLock> {
-        let replan = move |current: &mut Session| match &mut current.git_dir {
-            Some(git_dir) => git_dir.replan(&current.tracker, &shared).map(Some),
+    async fn protect_git_dir(&self, session: SessionLock) -> Result<SessionLock> {
+        let replan = |current: &mut Session| match &mut current.git_dir {
+            Some(git_dir) => git_dir.replan(&current.tracker).map(Some),
             None => Ok(None),
         };
         let (mut session, changes) = with_session(session, replan).await?;
