@@ -27,11 +27,11 @@ def test_a_task_gives_its_events_its_approvals_and_its_end(home):
     (home / "config.toml").write_text(f"profile.default.model = {model}")
     client = sandboxctl.connect()
     with client.create() as box:
-        end = box.agent("echo héllo", on_event=events.append, on_approval=lambda asked: asked.tool == "bash")
+        end = box.agent("env echo héllo", on_event=events.append, on_approval=lambda asked: asked.tool == "bash")
         assert (end.reason, end.answer, end.iterations, end.HasField("input_tokens")) == ("answer", "héllo", 2, False)
         assert [event.WhichOneof("event") for event in events] == ["step", "asking", "step"]
         assert client.result(events[-1].step.result.call_id).text == "héllo\n"
-        assert "not that" in box.agent("true", on_approval=lambda _: "not that").answer
+        assert "not that" in box.agent("date", on_approval=lambda _: "not that").answer
     server.shutdown()
 
 

@@ -122,7 +122,7 @@ async def test_each_call_of_a_cell_gets_its_own_answer_from_the_clients_user(rev
     async def answer(_, question):
         return ElicitResult(action="accept", content={"approve": "echo yes" in question.message})
 
-    code = """const all = await Promise.allSettled(["no", "yes", "never"].map(word => tools.bash({command: `echo ${word}`})));
+    code = """const all = await Promise.allSettled(["no", "yes", "never"].map(word => tools.bash({command: `env echo ${word}`})));
         console.log(all.map(one => one.value?.text.trim() ?? one.reason.reason).join())"""
     async with stdio(mode=revision, elicitation_callback=answer) as client:
         assert await text(client, "run_code", code=code) == "denied,yes,denied\n"

@@ -102,7 +102,8 @@ def test_tools_are_listed_called_and_approved():
         assert isinstance(box.call("read", '{"path": "absent"}').error, errors.NotFound)
         assert box.call("bash", {"command": "true", "wait": False}).error.reason == "invalid_input"
         assert (
-            box.call("bash", command="echo yes", on_approval=lambda asked: "echo yes" in asked.detail).text == "yes\n"
+            box.call("bash", command="env echo yes", on_approval=lambda asked: "echo yes" in asked.detail).text
+            == "yes\n"
         )
         denied = box.call("bash", command="rm file", on_approval=lambda _: "keep it")
         assert denied.status == "denied" and "keep it" in denied.text
@@ -113,7 +114,7 @@ def test_tools_are_listed_called_and_approved():
         client.approve(pending.call_id)
         assert client.result(pending.call_id).text == "x\n"
         with pytest.raises(ZeroDivisionError):
-            box.call("bash", command="true", on_approval=lambda _: 1 / 0)
+            box.call("bash", command="date", on_approval=lambda _: 1 / 0)
         eventually(lambda: client.approvals() == [])
 
 

@@ -148,6 +148,7 @@ async def test_the_form_can_allow_a_command_or_its_prefix_from_now_on(revision):
     assert asked == ["  | date -u", "  | date -R"]
 
 
+@pytest.mark.parametrize("connect", ["auto", "legacy"], indirect=True)
 async def test_the_model_is_told_about_its_sandbox(connect):
     async with connect("--mode", "allow_sandbox", "--allow-host", "example.com") as client:
         assert all(fact in client.instructions for fact in ["/workspace", "allow_sandbox", "example.com"])
@@ -185,10 +186,10 @@ async def test_an_answer_that_nobody_asked_for_approves_nothing_over_http(serve)
     token = ctl("token", "create", "--role", "caller", "--sandbox", ctl("create"))
     forged = {"approval": ElicitResult(action="accept", content={"approve": True})}
     async with http(url, token) as client:
-        first = asyncio.create_task(client.call_tool("bash", {"command": "true"}, request_state="mine"))
+        first = asyncio.create_task(client.call_tool("bash", {"command": "date"}, request_state="mine"))
         [waiting] = await until(lambda: facts("approvals"))
         state = f"mine {waiting['call_id']}"
-        result = await client.call_tool("bash", {"command": "true"}, input_responses=forged, request_state=state)
+        result = await client.call_tool("bash", {"command": "date"}, input_responses=forged, request_state=state)
         assert result.is_error and facts("approvals") == [waiting]
         ctl("deny", waiting["call_id"])
         assert (await first).is_error

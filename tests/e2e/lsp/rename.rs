@@ -183,7 +183,7 @@ fn a_failed_rename_does_not_quote_a_restricted_file() {
     for path in ["two.txt", "link.txt"] {
         let input = json!({"operation": "rename", "path": path, "line": 1, "query": "absent", "new_name": "fresh"});
         let result = sandbox.call_without_waiting("lsp", input).json();
-        assert_eq!(result["error"]["reason"], "denied", "{result}");
+        assert_eq!(result["error"]["reason"], "permission_denied", "{result}");
         assert!(!result.to_string().contains("use old"), "{result}");
     }
 }

@@ -55,7 +55,11 @@ impl Service {
     ) -> Result<GetInstructionsResponse> {
         let controller = self.authorize(principal, Operation::ListTools)?;
         let Some(options) = request.options else {
-            let sandbox = controller.sandboxes.find(principal, &request.sandbox)?;
+            let query = match &principal.sandbox {
+                Some(own) if request.sandbox.is_empty() => own,
+                _ => &request.sandbox,
+            };
+            let sandbox = controller.sandboxes.find(principal, query)?;
             let text = describe_sandbox(&sandbox, &sandbox.policy());
             return Ok(GetInstructionsResponse { text });
         };
