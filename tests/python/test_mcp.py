@@ -398,3 +398,17 @@ def test_lines_that_cannot_be_read_are_answered_and_its_end_cancels_its_calls(en
         server.terminate() if ending == "terminate" else server.stdin.close()
         assert server.wait() == 0
     eventually(lambda: not sleeps())
+
+
+async def test_slow_a_session_over_http_outlasts_five_idle_minutes(serve):
+    url = serve()
+    token = ctl("token", "create", "--role", "caller", "--sandbox", ctl("create"))
+    async with httpx2.AsyncClient(base_url=url, timeout=60) as web:
+        web.headers.update({"authorization": f"Bearer {token}", "accept": "application/json, text/event-stream"})
+        client = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+        opened = await web.post("/mcp", json={"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": client})
+        web.headers["mcp-session-id"] = opened.headers["mcp-session-id"]
+        await web.post("/mcp", json={"jsonrpc": "2.0", "method": "notifications/initialized"})
+        await asyncio.sleep(320)
+        listed = await web.post("/mcp", json={"jsonrpc": "2.0", "id": 2, "method": "tools/list"})
+    assert listed.status_code == 200 and '"bash"' in listed.text

@@ -28,6 +28,7 @@ fn if_absent_refuses_a_sandbox_that_lacks_what_its_options_ask_for() {
     assert_eq!(create(&[]).ok(), id);
     for other in [
         ["--mode", "read_only"],
+        ["--toolchain", "go"],
         ["--mount", &directory],
         ["--env", "A=2"],
         ["--workdir", "other"],

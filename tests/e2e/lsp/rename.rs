@@ -187,3 +187,22 @@ fn a_failed_rename_does_not_quote_a_restricted_file() {
         assert!(!result.to_string().contains("use old"), "{result}");
     }
 }
+
+#[test]
+fn a_rename_can_be_undone_and_checkpoints_keep_the_server_warm() {
+    let sandbox = start("allow_sandbox", "sandbox.checkpoints = 5");
+    let result = rename(&sandbox);
+    let server = || {
+        sandbox.sh("for p in /proc/[0-9]*; do if grep -qs 'server[.]py' $p/cmdline; then cut -d' ' -f1,22 $p/stat; fi; done")
+    };
+    let before = server();
+    sandbox.bash("touch other");
+    assert!(!before.is_empty() && server() == before, "{before}");
+
+    let call = result["call_id"].as_str().unwrap();
+    sandbox
+        .rig
+        .run(&["rollback", &sandbox.id, "--before", call])
+        .ok();
+    assert_eq!(contents(&sandbox), "def old\nuse old\n");
+}

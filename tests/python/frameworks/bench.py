@@ -93,7 +93,13 @@ def bench_inspect(scratch):
         return elapsed
 
     print("\n| Inspect provider | 1 sample | 200 samples |\n|---|---|---|")
-    for provider, backend in [("sandboxctl", "local"), ("local", ""), ("sandboxctl", "docker"), ("docker", "")]:
+    providers = [("sandboxctl", "local"), ("local", ""), ("sandboxctl", "docker")]
+    engine = subprocess.check_output(["docker", "version", "--format", "{{.Server.Version}}"], text=True).strip()
+    if int(engine.split(".")[0]) >= 24:
+        providers.append(("docker", ""))
+    else:
+        print(f"| `docker` needs a newer engine than {engine} | | |")
+    for provider, backend in providers:
         # The first run builds the image.
         _, one, many = (evaluate(provider, backend, samples) for samples in (1, 1, 200))
         print(f"| `{provider}`{backend and f' on `{backend}`'} | {one:.1f} s | {many:.1f} s |", flush=True)

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sandboxctl_config::BackendName;
+use sandboxctl_config::{BackendName, Toolchain};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -34,6 +34,11 @@ impl FixedSettings {
         fixed.set("network.cluster", request.spec.network.cluster);
         fixed.set_env(&settings.env);
         fixed
+    }
+
+    pub(crate) fn has_toolchain(&self, toolchain: Toolchain) -> bool {
+        let programs = self.0.get("sandbox.toolchains").and_then(Value::as_array);
+        programs.is_some_and(|programs| programs.contains(&toolchain_program(toolchain).into()))
     }
 
     /// For a sandbox that recorded no settings. Whatever its spec does not contradict is taken to be as `requested`.

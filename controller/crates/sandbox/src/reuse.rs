@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
-use sandboxctl_config::HostPattern;
+use sandboxctl_config::{HostPattern, parse_choice};
 use sandboxctl_host::{directory::relative_to, lock, principal::Principal};
 use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 
@@ -139,6 +139,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         group,
         hostname,
         languages,
+        toolchains,
         reload,
         // `has_same_source` compares these.
         profile: _,
@@ -159,7 +160,6 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         repo: _,
         attach: _,
         trial: _,
-        toolchains: _,
     } = request;
     let spec = sandbox.current_spec();
     let machine = &spec.machine;
@@ -180,7 +180,14 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         Some(only) => spec.only_hosts == Some(parse_hosts(&only.hosts)?),
         None => true,
     };
+    let mut has_toolchains = true;
+    for name in toolchains {
+        let toolchain = parse_choice("toolchain", name)?;
+        let fixed = spec.provenance.fixed.as_ref();
+        has_toolchains &= fixed.is_some_and(|fixed| fixed.has_toolchain(toolchain));
+    }
     let options = [
+        ("--toolchain", has_toolchains),
         ("only_hosts", has_restriction),
         (
             "--backend",
