@@ -166,7 +166,13 @@ fn apply_several(
             ),
             ..failure
         };
-        let step = Step::new(&content, file.malformed, change, path);
+        let mut change = Cow::Borrowed(change);
+        // Earlier changes may have removed every line ending. New lines then follow the original file.
+        let has_lost_crlf = !content.contains(&b'\n') && super::splice::ends_in_crlf(&file.content);
+        if has_lost_crlf && !change.old_text.contains('\r') && !change.new_text.contains('\r') {
+            change.to_mut().new_text = change.new_text.replace('\n', "\r\n");
+        }
+        let step = Step::new(&content, file.malformed, &change, path);
         if let Some(mismatch) = step.check_matches(index as u32) {
             return Ok(ControlFlow::Break(mismatch));
         }

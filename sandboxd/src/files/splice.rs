@@ -38,14 +38,12 @@ impl<'a> Search<'a> {
             copy.extend_from_slice(&content[copied..]);
             normalized = Cow::Owned(copy);
         }
-        let ends_in_crlf =
-            memchr::memrchr(b'\n', content).is_some_and(|last| content[..last].ends_with(b"\r"));
         Self {
             content,
             old: old.as_bytes(),
             normalized,
             crlf_offsets,
-            ends_in_crlf,
+            ends_in_crlf: ends_in_crlf(content),
         }
     }
 
@@ -126,6 +124,11 @@ impl<'a> Search<'a> {
         }
         bytes
     }
+}
+
+/// Whether the last line ending in `content` is CRLF.
+pub(super) fn ends_in_crlf(content: &[u8]) -> bool {
+    memchr::memrchr(b'\n', content).is_some_and(|last| content[..last].ends_with(b"\r"))
 }
 
 fn common_length<'a>(

@@ -260,7 +260,7 @@ impl Session {
         }
     }
 
-    /// Those of `files` that are not open. A query of many files closes them again, since each costs the server time.
+    /// Returns the files that are not open. A query of many files closes them again, since each costs the server time.
     pub(super) fn closed_among(&self, files: &[PathBuf]) -> Vec<PathBuf> {
         files
             .iter()

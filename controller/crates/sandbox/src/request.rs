@@ -119,7 +119,7 @@ impl SandboxRequest {
             ephemeral,
             trial,
             host_env,
-            // Those that are granted are already known.
+            // The default hosts that the principal is granted are already known.
             default_hosts: _,
             // `overrides` applies these.
             backend: _,

@@ -9,6 +9,15 @@ fn change(old: &str, new: &str) -> Value {
     json!({"old_string": old, "new_string": new})
 }
 
+#[test]
+fn crlf_is_kept_even_if_an_earlier_change_removes_every_line_ending() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.put(&[("file", "one\r\ntwo\r\n")]);
+    let edits = [change("one\ntwo\n", "z"), change("z", "p\nq\n")];
+    sandbox.text("edit", json!({"path": "file", "edits": edits}));
+    assert_eq!(sandbox.get("file"), b"p\r\nq\r\n");
+}
+
 fn several_changes_are_made_together_or_not_at_all(target: Target) {
     let sandbox = target.sandbox();
     let content = "one\r\ntwo\r\nx\r\nx\r\n";
